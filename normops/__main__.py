@@ -1,0 +1,82 @@
+"""`python -m normops`: train a small model with and without normops, and compare."""
+
+import contextlib
+import copy
+import importlib.metadata
+import os
+import sys
+import time
+
+import torch
+from torch import nn
+
+import normops
+
+STEPS = 3
+TOLERANCE = 1e-9  # the comparison is in fp64, where training amplifies only rounding error
+
+
+def build(width: int) -> nn.Module:
+    norms = nn.GroupNorm(2, width), nn.BatchNorm2d(width), nn.InstanceNorm2d(width, affine=True)
+    blocks = [(nn.Conv2d(width, width, 1, bias=False), norm, nn.SiLU()) for norm in norms]
+    return nn.Sequential(*(layer for block in blocks for layer in block))
+
+
+def train(model: nn.Module, batch: torch.Tensor, steps: int) -> torch.Tensor:
+    """Returns the last loss and the model's state, as one vector."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(model(batch), batch)
+        loss.backward()
+        optimizer.step()
+    return torch.cat([t.detach().flatten() for t in (loss, *model.state_dict().values())])
+
+
+def speed_up() -> float:
+    """Of a training step on tensors large enough to keep a GPU busy."""
+    model, batch = build(64).cuda(), torch.randn(16, 64, 256, 256, device="cuda")
+    seconds = []
+    for scope in (contextlib.nullcontext(), normops.enabled()):
+        with scope:
+            train(model, batch, STEPS).cpu()
+            start = time.perf_counter()
+            train(model, batch, 10).cpu()
+            seconds.append(time.perf_counter() - start)
+    return seconds[0] / seconds[1]
+
+
+def main() -> int:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    triton = importlib.metadata.version("triton") if normops.switch.HAS_TRITON else "missing"
+    print(f"normops {normops.__version__}, torch {torch.__version__}, triton {triton}")
+    name = torch.cuda.get_device_name() if device == "cuda" else "no GPU, so Triton's interpreter"
+    print(f"device: {device} ({name})")
+
+    torch.manual_seed(0)
+    model = build(4).to(device, torch.float64)
+    batch = torch.randn(2, 4, 6, 6, device=device, dtype=torch.float64) + 3
+    expected = train(copy.deepcopy(model), batch, STEPS)
+    with normops.enabled(device=device):
+        difference = (train(model, batch, STEPS) - expected).abs().max().item()
+    print(f"largest difference from stock after {STEPS} training steps: {difference:.1e}")
+    stats = normops.stats()
+    for op, counts in stats.items():
+        print(f"  {op}: {counts}")
+
+    if not all(stats[op].backward for op in ("group_norm", "batch_norm", "instance_norm")):
+        print("FAILED: normops' kernels did not run", file=sys.stderr)
+        return 1
+    if not difference < TOLERANCE:
+        print("FAILED: normops disagrees with stock", file=sys.stderr)
+        return 1
+    if device == "cuda":
+        print(f"speed-up of a training step on (16, 64, 256, 256): {speed_up():.2f}x")
+    print("OK")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,134 @@
+"""`normops::norm` and `normops::norm_backward`: the kernels as ops that a compiler can hold.
+
+An op cannot return None, so an output that is not wanted is an empty tensor.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import formula
+from .engine import calls, layout
+from .engine.layout import sign
+from .engine.run import Call, Norm, accumulation_type
+from .usage import counters
+
+
+@torch.library.custom_op("normops::norm", mutates_args=())
+def norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    op: str,
+    groups: int,
+    activation: str | None,
+    eps: float,
+    negative_slope: float,
+    tracks: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns y, mean and rstd, and with `tracks` this batch's terms for the running statistics.
+
+    Running statistics that are passed in are frozen: they take the place of the input's.
+    """
+    tensors = x, weight, bias, residual, running_mean, running_var
+    kind = Norm.of(op, groups, running_mean is None, activation)
+    outputs = _forward_call(kind, tracks, dtype, *map(sign, tensors))(tensors, (eps, 0.0, negative_slope))
+    counters[op].forward += 1
+    return _filled(outputs, outputs[1])
+
+
+@calls.cached
+def _forward_call(kind: Norm, tracks: bool, dtype: torch.dtype, x: Any, *others: Any) -> Call:
+    names = "weight", "bias", "residual", "running_mean", "running_var"
+    inputs = {"x": x} | {name: t for name, t in zip(names, others, strict=True)}
+    statistic = calls.dense(calls.statistics_shape(kind, x.shape), accumulation_type(x.dtype), x)
+    term = calls.dense(x.shape[1:2], statistic.dtype, x) if tracks else None
+    out = x._replace(strides=layout.preserved(x), dtype=dtype)
+    outputs = {"out": out, "mean": statistic, "rstd": statistic}
+    return Call(kind, inputs, outputs | ({"running_mean": term, "running_var": term} if tracks else {}))
+
+
+def _filled(outputs: tuple[Any, ...], like: Tensor, length: int = 5) -> Any:
+    padded = *outputs, *[None] * (length - len(outputs))
+    return tuple([like.new_empty(0) if tensor is None else tensor for tensor in padded])
+
+
+@norm.register_fake
+def _(x: Tensor, *args: Any) -> Any:
+    running_mean, _, op, groups, activation, _, _, tracks, dtype = args[3:]
+    shape = calls.statistics_shape(Norm.of(op, groups, running_mean is None, activation), x.shape)
+    shapes = [shape, shape] + [x.shape[1:2] if tracks else (0,)] * 2
+    statistics = [x.new_empty(shape, dtype=accumulation_type(x.dtype)) for shape in shapes]
+    return torch.empty_like(x, dtype=dtype), *statistics
+
+
+@torch.library.custom_op("normops::norm_backward", mutates_args=())
+def norm_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor,
+    op: str,
+    groups: int,
+    training: bool,
+    activation: str | None,
+    negative_slope: float,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the gradients of x, weight, bias and residual."""
+    tensors = dy, x, weight, bias, residual, mean, rstd
+    call = _backward_call(Norm.of(op, groups, training, activation), tuple(wanted), *map(sign, tensors))
+    gradients = call(tensors, (0.0, 0.0, negative_slope))
+    counters[op].backward += 1
+    return _filled(gradients, mean, 4)
+
+
+@calls.cached
+def _backward_call(kind: Norm, wanted: tuple[bool, ...], *tensors: Any) -> Call:
+    inputs = dict(zip(calls.SAVED, tensors, strict=True))
+    return calls.backward(kind, layout.preserved(inputs["x"]), wanted, tensors[2:4], **inputs)
+
+
+@norm_backward.register_fake
+def _(dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mean: Tensor, *args: Any) -> Any:
+    gradients = (
+        torch.empty_like(x),
+        None if weight is None else weight.new_empty(weight.shape),
+        None if bias is None else bias.new_empty(bias.shape),
+        None if residual is None else torch.empty_like(x, dtype=residual.dtype),
+    )
+    wanted = [t if want else None for t, want in zip(gradients, args[-1], strict=True)]
+    return _filled(tuple(wanted), mean, 4)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, weight, bias, residual, running_mean, _, op, groups, activation, eps, slope = inputs[:11]
+    ctx.rest = op, groups, running_mean is None, activation, eps, slope
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(x, weight, bias, residual if activation else None, *output[1:3])
+
+
+def _differentiate(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    op, groups, training, activation, eps, slope = ctx.rest
+    saved, wanted = ctx.saved_tensors, list(ctx.needs_input_grad[:4])
+    passes_through = wanted[3] and activation is None
+    wanted[3] &= not passes_through
+    gradients: list[Any] = [None] * 4
+    if any(wanted) and torch.is_grad_enabled():
+        kind = Norm.of(op, groups, training, activation)
+        gradients = formula.gradients(kind, dy, saved[:4], wanted, saved[4], saved[5], eps, slope)
+    elif any(wanted):
+        found = norm_backward(dy, *saved, op, groups, training, activation, slope, wanted)
+        gradients = [t if want else None for t, want in zip(found, wanted, strict=True)]
+    return *gradients[:3], dy if passes_through else gradients[3], *[None] * 9
+
+
+norm.register_autograd(_differentiate, setup_context=_save)

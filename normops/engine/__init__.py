@@ -1,0 +1,1 @@
+"""From tensors to launches: describe the problem, plan it, allocate and launch."""

@@ -1,0 +1,86 @@
+"""Compile and launch stages. This is the only file that touches Triton's internals."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+
+from ..kernels.arguments import Scalars, Tensors
+from ..kernels.schedules import normops_kernel
+from .device import is_nvidia
+from .stages import Stage
+
+# The direct launch passes the arguments of Triton's generated C launcher, which change between
+# releases. A version is listed once the test suite has passed with it on a GPU.
+DIRECT_VERSIONS = {"3.6.0"}
+
+# Triton publishes a compiled kernel to other threads before it has loaded it.
+_compiling = threading.Lock()
+
+
+
+def run_stage(stage: Stage, tensors: Tensors, scalars: Scalars, warmup: bool = False) -> Any:
+    """Triton's ordinary launch. With `warmup` it only compiles."""
+    # Other backends reject options that they do not know.
+    options = {"launch_pdl": True} if stage.variant.waits else {}
+    return normops_kernel.run(
+        tensors, *scalars, *stage.sizes, stage.variant,
+        grid=(stage.grid,), warmup=warmup, num_warps=stage.warps, **options,
+    )  # fmt: skip
+
+
+class Launcher:
+    """Launches fixed stages on tensors of fixed types and alignment."""
+
+    def __init__(self, stages: Sequence[Stage], device: torch.device) -> None:
+        self.stages, self.device, self.index = stages, device, device.index
+        self.compiled = False
+        self.direct: list[tuple[Any, int, tuple[Any, ...], tuple[Any, ...]]] = []
+
+    def __call__(self, tensors: list[Any], scalars: Scalars) -> None:
+        """`tensors` is in the order of `Tensors`."""
+        if self.direct and torch._C._cuda_getDevice() == self.index:
+            self._launch_directly(tensors, scalars)
+            return
+        with self._on_device():
+            if not self.compiled:
+                self._compile(Tensors(*tensors), scalars)
+            if self.direct:
+                self._launch_directly(tensors, scalars)
+            else:
+                for stage in self.stages:
+                    run_stage(stage, Tensors(*tensors), scalars)
+
+    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
+        if self.device.type == "cpu":
+            return contextlib.nullcontext()
+        return torch.accelerator.device_index(self.index)
+
+    def _compile(self, tensors: Tensors, scalars: Scalars) -> None:
+        """Load every stage before any runs, so that a failure leaves no buffer half updated."""
+        with _compiling:
+            kernels = [run_stage(stage, tensors, scalars, warmup=True) for stage in self.stages]
+            for kernel in filter(None, kernels):  # the interpreter compiles nothing
+                kernel._init_handles()
+        if is_nvidia(self.device) and triton.__version__ in DIRECT_VERSIONS:
+            self.direct = [
+                (
+                    kernel.run.launch,
+                    stage.grid,
+                    # No cooperative launch, no scratch of Triton's own and no launch hooks.
+                    (kernel.function, False, stage.variant.waits, None, None)
+                    + (kernel.packed_metadata, None, None, None),
+                    (*stage.sizes, None),
+                )
+                for kernel, stage in zip(kernels, self.stages, strict=True)
+            ]
+        self.compiled = True
+
+    def _launch_directly(self, tensors: list[Any], scalars: Scalars) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self.index)
+        pointers = tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
+        for launch, grid, head, tail in self.direct:
+            launch(grid, 1, 1, stream, *head, pointers, *scalars, *tail)

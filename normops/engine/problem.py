@@ -1,0 +1,47 @@
+"""Frozen descriptions of a call and of the device: all that the planner may know."""
+
+from dataclasses import dataclass
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A dense (samples, rows, channels, span) tensor whose sets are `width` channels of a sample."""
+
+    samples: int
+    rows: int
+    channels: int
+    span: int
+    width: int
+    itemsize: int
+    backward: bool = False
+    aligned: bool = True  # every big tensor starts on a multiple of VECTOR_BYTES
+    reduces: bool = True
+    applies: bool = True
+
+    @property
+    def channels_last(self) -> bool:
+        return self.span == 1
+
+    @property
+    def groups(self) -> int:
+        return self.channels // self.width
+
+    @property
+    def set_bytes(self) -> int:
+        return self.rows * self.width * self.span * self.itemsize
+
+    @property
+    def sample_bytes(self) -> int:
+        return self.set_bytes * self.groups
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The defaults describe a device of which nothing is known."""
+
+    multiprocessors: int = 64
+    l2_bytes: int = 0
+    spins: bool = False  # a program may wait for one that started before it
+    overlaps: bool = False  # programmatic dependent launch

@@ -1,0 +1,177 @@
+"""A prepared call: everything is decided once, so running it only allocates and launches."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..kernels.arguments import Scalars, Tensors, Variant
+from . import layout
+from .device import allocator, hardware_of
+from .layout import Order, Signature, Strides
+from .plan import plan
+from .problem import Problem
+from .stages import stage
+
+FULL_SIZE = ("out", "x", "dy", "residual", "dresidual")  # the first to be present breaks ties
+UPDATED = ("running_mean", "running_var")
+SLOT = {name: slot for slot, name in enumerate(Tensors._fields)}
+
+
+class Norm(NamedTuple):
+    """Which values share statistics, where those come from, and what follows."""
+
+    groups: int | None = None  # None: each channel on its own
+    pooled: bool = False  # statistics span the batch
+    source: str = "input"  # or "running", or "given"
+    activation: str | None = None
+
+    @staticmethod
+    def of(op: str, groups: int, training: bool, activation: str | None = None) -> "Norm":
+        if op == "group_norm":
+            return Norm(groups, False, "input", activation)
+        # With frozen statistics, InstanceNorm is BatchNorm.
+        pooled = op == "batch_norm" or not training
+        return Norm(None, pooled, "input" if training else "running", activation)
+
+
+def accumulation_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Call:
+    """Runs `norm` on tensors with the signatures `inputs`, and returns new `outputs` in order.
+
+    Both are keyed by the fields of `Tensors`. A None stands for an absent input or an output that
+    is not wanted. The direction is backward if there is a "dy".
+    """
+
+    def __init__(
+        self, norm: Norm, inputs: dict[str, Signature | None], outputs: dict[str, Signature | None]
+    ) -> None:
+        given = {name: tensor for name, tensor in inputs.items() if tensor}
+        made = {name: tensor for name, tensor in outputs.items() if tensor}
+        x, present = given["x"], given | made
+        order = _choose_order(norm, [present[name] for name in FULL_SIZE if name in present])
+        strides = {
+            name: layout.strides_in(order, x.shape) if name in FULL_SIZE else layout.contiguous(t.shape)
+            for name, t in present.items()
+        }
+        moved = [name for name in present if not layout.has_layout(present[name], strides[name])]
+        aligned = all(given[name].aligned or name in moved for name in FULL_SIZE if name in given)
+
+        self.problem = _describe(norm, x, order, aligned, given, made)
+        task = _task(norm, x, given, made)
+        updates = not task.backward and norm.source == "input" and "running_mean" in present
+        finishes = not norm.pooled and (updates or "dweight" in made or "dbias" in made)
+        ranks = math.prod(given["counts"].shape) if "counts" in given else 0
+        hardware = hardware_of(x.device)
+        self.plan = plan(self.problem, hardware)
+        self.stages = stage(self.problem, self.plan, hardware, task, finishes, ranks)
+        from .launch import Launcher  # imports Triton, which `functional` can do without
+
+        self.launcher = Launcher(self.stages.launches, x.device)
+
+        self.norm, self.signatures, self.device = norm, present, x.device
+        self.inputs = [SLOT[name] for name in inputs]
+        self.outputs = [SLOT[name] for name in outputs]
+        self.allocations = [
+            (SLOT[name], tuple(t.shape), t.strides, t.dtype) for name, t in made.items()
+        ]
+        if self.stages.scratch:
+            scratch = (self.stages.scratch,), (1,), accumulation_type(x.dtype)
+            self.allocations.append((SLOT["scratch"], *scratch))
+        # A tensor in another layout gets a stand-in, which is copied in, out, or both.
+        self.stand_ins = [
+            (SLOT[name], strides[name], name in given, name in made or (updates and name in UPDATED))
+            for name in moved
+        ]
+
+    def __call__(
+        self, inputs: Sequence[torch.Tensor | None], scalars: Scalars = (0.0, 0.0, 0.0)
+    ) -> tuple[Any, ...]:
+        tensors: list[Any] = [None] * len(SLOT)
+        for slot, tensor in zip(self.inputs, inputs):  # noqa: B905 (absent inputs may be left off)
+            tensors[slot] = tensor
+        empty = allocator(self.device)
+        for slot, shape, strides, dtype in self.allocations:
+            tensors[slot] = empty(shape, strides, dtype)
+        if self.stages.counters:
+            # Never reused: another stream or a captured graph might be counting in it.
+            tensors[-1] = empty((self.stages.counters,), (1,), torch.int32).zero_()
+        if self.stand_ins:
+            self._launch_with_stand_ins(tensors, scalars)
+        else:
+            self.launcher(tensors, scalars)
+        return tuple([tensors[slot] for slot in self.outputs])
+
+    def _launch_with_stand_ins(self, tensors: list[Any], scalars: Scalars) -> None:
+        empty, dense = allocator(self.device), tensors.copy()
+        for slot, strides, read, _ in self.stand_ins:
+            dense[slot] = empty(tuple(tensors[slot].shape), strides, tensors[slot].dtype)
+            if read:
+                dense[slot].copy_(tensors[slot])
+        self.launcher(dense, scalars)
+        for slot, _, _, written in self.stand_ins:
+            if written:
+                # Through `data`, because BatchNorm leaves its buffers' version counters alone.
+                tensors[slot].data.copy_(dense[slot])
+
+
+def _choose_order(norm: Norm, tensors: list[Signature]) -> Order:
+    """The order of dimensions that the kernel can address and that needs the fewest copies."""
+    shape = tensors[0].shape
+    orders = [layout.order_of(tensor) for tensor in tensors] + [tuple(range(len(shape)))]
+    if not norm.pooled:
+        orders = [(0, *(dim for dim in order if dim)) for order in orders]
+
+    def copies(order: Order) -> int:
+        strides = layout.strides_in(order, shape)
+        return sum(not layout.has_layout(tensor, strides) for tensor in tensors)
+
+    return min(orders, key=copies)
+
+
+def _describe(
+    norm: Norm,
+    x: Signature,
+    order: Order,
+    aligned: bool,
+    given: dict[str, Signature],
+    made: dict[str, Signature],
+) -> Problem:
+    samples, channels = 1 if norm.pooled else x.shape[0], x.shape[1]
+    positions = math.prod(x.shape) // (samples * channels)
+    span = positions if channels == 1 else layout.strides_in(order, x.shape)[1]
+    backward = "dy" in given
+    frozen_backward = backward and norm.source == "running"  # its reduce also writes dx
+    return Problem(
+        samples=samples,
+        rows=positions // span,
+        channels=channels,
+        span=span,
+        width=channels // (norm.groups or channels),
+        itemsize=x.dtype.itemsize,
+        backward=backward,
+        aligned=aligned,
+        reduces=norm.source == "input" or frozen_backward,
+        applies="out" in made and not frozen_backward,
+    )
+
+
+def _task(
+    norm: Norm, x: Signature, given: dict[str, Signature], made: dict[str, Signature]
+) -> Variant:
+    parameters = [t for name, t in (given | made).items() if name.endswith(("weight", "bias"))]
+    return Variant(
+        role="",
+        backward="dy" in given,
+        double=x.dtype == torch.float64,
+        source=norm.source,
+        pooled=norm.pooled,
+        per_sample=norm.groups is not None and any(len(t.shape) == 2 for t in parameters),
+        recentre=not norm.pooled and "mean" in given and given["mean"].dtype.itemsize == 2,
+        overwrite="running_mean" in made,
+        activation=norm.activation,
+    )

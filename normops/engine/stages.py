@@ -1,0 +1,134 @@
+"""Spell a plan out as launches of the kernel, and lay out the scratch that they share."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..kernels.arguments import Sizes, Variant
+from .plan import Plan
+from .problem import Hardware, Problem
+from .tiling import WARP, Tiling, ceil_div, is_ragged, power_of_two
+
+
+class Stage(NamedTuple):
+    """One launch."""
+
+    grid: int
+    warps: int
+    sizes: Sizes
+    variant: Variant
+
+
+@dataclass(frozen=True)
+class Stages:
+    launches: tuple[Stage, ...]
+    scratch: int  # values of the accumulation type
+    counters: int  # int32 zeros
+
+
+def stage(
+    problem: Problem, plan: Plan, hardware: Hardware, task: Variant, finishes: bool, ranks: int = 0
+) -> Stages:
+    """`task` says what to compute, `finishes` whether it has sums over samples."""
+    tiling, sets = plan.tiling, problem.samples * problem.groups
+    whole = plan.schedule == "whole"
+    terms = tiling.chunks if problem.backward else 1
+    totals_at = 0 if whole or not problem.reduces else 3 * sets * tiling.parts
+    terms_at = totals_at + (3 * sets if plan.schedule == "split" and problem.reduces else 0)
+    shifts_at = terms_at + (2 * problem.samples * terms * problem.channels if finishes else 0)
+    scratch = shifts_at + (sets if finishes and task.recentre else 0)
+
+    def sweep(role: str, tiling: Tiling, merges: bool = False) -> Stage:
+        programs = problem.samples * tiling.jobs
+        sizes = Sizes(
+            problem.samples, problem.rows, problem.channels, problem.span, problem.width,
+            problem.groups, tiling.block_groups, tiling.blocks, tiling.pieces, tiling.chunk_rows,
+            tiling.chunk_span, tiling.span_chunks, tiling.chunks, programs,
+            ranks or plan.tiling.parts, plan.lag, 0, terms, totals_at, terms_at, shifts_at,
+        )  # fmt: skip
+        variant = _tiled(replace(task, role=role), problem, tiling)
+        if role != "apply":
+            variant = replace(variant, eviction=plan.eviction)
+        if merges:
+            parts = min(max(8 * WARP * tiling.warps // variant.tile_groups, 1), 256)
+            variant = replace(variant, tile_parts=parts)
+        return Stage(programs + plan.lag, tiling.warps, sizes, variant)
+
+    if not problem.reduces:
+        launches = [sweep("apply", plan.apply_tiling)]
+    elif whole or plan.schedule == "lagged":
+        launches = [sweep(plan.schedule, tiling, merges=not whole)]
+    elif plan.schedule == "pair":
+        launches = [sweep("reduce", tiling), sweep("apply", tiling, merges=True)]
+    else:
+        launches = [sweep("reduce", tiling)]
+        launches.append(_merge(launches[0].sizes, task))
+        if problem.applies:
+            launches.append(sweep("apply", plan.apply_tiling))
+
+    if finishes:
+        last = launches[-1]
+        # Finish shares a launch with apply unless it needs what that launch settles.
+        needs_settled = task.recentre or not problem.backward
+        if last.variant.role == "apply" and not (last.variant.tile_parts and needs_settled):
+            launches[-1] = _with_finish(last)
+        else:
+            launches.append(_with_finish(Stage(0, 4, last.sizes, replace(task, role="finish"))))
+    if hardware.overlaps and plan.overlaps:
+        launches = _overlapped(launches)
+    counters = 1 + problem.samples * tiling.blocks if plan.schedule == "lagged" else 0
+    return Stages(tuple(launches), scratch, counters)
+
+
+def _tiled(variant: Variant, problem: Problem, tiling: Tiling) -> Variant:
+    groups = power_of_two(tiling.block_groups)
+    even = groups == 1 or problem.width == power_of_two(problem.width)
+    # Triton deals a tile out in memory order, a vector to each thread, and then starts over.
+    dealt = tiling.warps * WARP * tiling.vector
+    return replace(
+        variant,
+        channels_last=problem.channels_last,
+        tile_rows=tiling.rows,
+        tile_channels=tiling.channels,
+        tile_span=tiling.span,
+        tile_groups=groups,
+        lane_rows=min(max(dealt // (tiling.channels * tiling.span), 1), tiling.rows),
+        lane_span=min(dealt, tiling.span),
+        vector=tiling.vector,
+        ragged=is_ragged(problem, tiling.vector),
+        loops=tiling.steps > 1,
+        grouping="channel" if problem.width == 1 else "even" if even else "uneven",
+    )
+
+
+def _merge(sizes: Sizes, task: Variant) -> Stage:
+    """A program for each set. One warp needs no barriers, so it is quickest on few partials."""
+    warps = 1 if sizes.parts <= 256 else 8
+    sizes = sizes._replace(block_groups=1, blocks=sizes.groups)
+    variant = replace(task, role="merge", tile_parts=8 * WARP * warps, activation=None)
+    return Stage(sizes.samples * sizes.groups, warps, sizes, variant)
+
+
+def _with_finish(host: Stage) -> Stage:
+    sizes, variant = host.sizes, host.variant
+    batches = sizes.samples if variant.per_sample else 1
+    # Many terms want a tall tile, and eight channels are still a whole sector of memory.
+    channels = 8 if sizes.samples * sizes.terms > 16 * batches else 64
+    finishers = batches * ceil_div(sizes.channels, channels)
+    rows = max(8 * WARP * host.warps // channels, 1)
+    return host._replace(
+        grid=host.grid + finishers,
+        sizes=sizes._replace(finishers=finishers),
+        variant=replace(variant, finish_rows=rows, finish_channels=channels),
+    )
+
+
+def _overlapped(launches: list[Stage]) -> list[Stage]:
+    """Start each launch while the one before it drains."""
+    return [
+        launch._replace(
+            variant=replace(
+                launch.variant, waits=True, early=index > 0, signals=index < len(launches) - 1
+            )
+        )
+        for index, launch in enumerate(launches)
+    ]

@@ -1,0 +1,170 @@
+"""Tile geometry: fit a tile of a chosen size to a problem, and cut the problem into jobs."""
+
+import math
+from dataclasses import dataclass
+
+from .problem import VECTOR_BYTES, Problem
+
+WARP = 32
+MOST_OFFSET = 2**30  # offsets inside a tile or a chunk are 32 bits
+MOST_BREADTH = 128  # channels-last groups that are wider than this are cut into pieces
+MOST_UNEVEN_GROUPS = 16  # uneven groups cost a (groups, channels) select per sum
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def power_of_two(value: int) -> int:
+    """The smallest one that is at least `value`."""
+    return 1 << (value - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How large a tile is wanted, whatever its shape."""
+
+    warps: int
+    vectors: int  # 16-byte accesses per thread
+    line: int = 128  # channels last: bytes of each row
+    window: int = 256  # channels first: odd spans of this many bytes keep 16-byte accesses
+
+    @property
+    def bytes(self) -> int:
+        return self.warps * WARP * self.vectors * VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile's shape and a job's extent. `kernels.arguments.Sizes` explains the terms."""
+
+    warps: int
+    vector: int
+    rows: int
+    channels: int
+    span: int
+    block_groups: int
+    blocks: int
+    pieces: int
+    chunk_rows: int
+    chunk_span: int
+    row_chunks: int
+    span_chunks: int
+
+    @property
+    def chunks(self) -> int:
+        return self.row_chunks * self.span_chunks
+
+    @property
+    def parts(self) -> int:
+        return self.pieces * self.chunks
+
+    @property
+    def jobs(self) -> int:
+        """Per sample."""
+        return self.blocks * self.parts
+
+    @property
+    def steps(self) -> int:
+        return self.chunk_rows // self.rows * (self.chunk_span // self.span)
+
+
+def fit(problem: Problem, tile: Tile, steps: int | None) -> Tiling:
+    """Jobs of about `steps` tiles each, or with None, jobs that own whole sets."""
+    shape = _channels_last if problem.channels_last else _channels_first
+    vector, rows, channels, span, block_groups = shape(problem, tile, steps is None)
+    while rows > 1 and rows * problem.channels * problem.span > MOST_OFFSET:
+        rows //= 2
+
+    row_tiles = ceil_div(problem.rows, rows)
+    span_tiles = ceil_div(_reach(problem, vector), span)
+    row_steps, span_steps = row_tiles, span_tiles
+    if steps is not None:
+        # Chunks are rectangles, so a job's first tile is its fullest and makes a good pivot.
+        span_steps = _even_share(span_tiles, steps)
+        row_steps = _even_share(row_tiles, max(steps // span_tiles, 1))
+    return Tiling(
+        warps=max(min(tile.warps, rows * channels * span // (WARP * vector)), 1),
+        vector=vector,
+        rows=rows,
+        channels=channels,
+        span=span,
+        block_groups=block_groups,
+        blocks=ceil_div(problem.groups, block_groups),
+        pieces=ceil_div(problem.width, channels),
+        chunk_rows=row_steps * rows,
+        chunk_span=span_steps * span,
+        row_chunks=ceil_div(row_tiles, row_steps),
+        span_chunks=ceil_div(span_tiles, span_steps),
+    )
+
+
+def is_ragged(problem: Problem, vector: int) -> bool:
+    return not problem.channels_last and problem.span % vector != 0
+
+
+def _reach(problem: Problem, vector: int) -> int:
+    """Lanes that a span needs: a ragged one may start anywhere in its first vector."""
+    return problem.span + vector - 1 if is_ragged(problem, vector) else problem.span
+
+
+def _even_share(total: int, most: int) -> int:
+    return ceil_div(total, ceil_div(total, most))
+
+
+def _widest_vector(problem: Problem) -> int:
+    return VECTOR_BYTES // problem.itemsize if problem.aligned else 1
+
+
+def _values(problem: Problem, tile: Tile, vector: int) -> int:
+    # A narrow access still fills a register, and needs an address and a mask of its own.
+    return tile.bytes // VECTOR_BYTES * min(VECTOR_BYTES // problem.itemsize, 4 * vector)
+
+
+def _groups_within(problem: Problem, channels: int, vector: int) -> int:
+    """The most whole groups that fit in `channels` and end on a vector boundary."""
+    groups = min(channels // problem.width, problem.groups)
+    if problem.width != power_of_two(problem.width):
+        groups = min(groups, MOST_UNEVEN_GROUPS)
+    return groups - groups % (vector // math.gcd(vector, problem.width))
+
+
+def _channels_last(problem: Problem, tile: Tile, whole: bool) -> tuple[int, int, int, int, int]:
+    vector = math.gcd(problem.channels, _widest_vector(problem))
+    channels = tile.line // problem.itemsize
+    # With few rows, a wider tile is the only way to give every thread a vector.
+    channels = max(channels, tile.warps * WARP * vector // power_of_two(problem.rows))
+    channels = min(channels, power_of_two(problem.channels))
+    if problem.width > MOST_BREADTH and not whole:
+        vector, block_groups = math.gcd(vector, problem.width), 1
+        channels = min(channels, power_of_two(problem.width))
+    else:
+        while math.lcm(vector, problem.width) > max(2 * MOST_BREADTH, problem.width):
+            vector //= 2
+        channels = max(channels, math.lcm(vector, problem.width))
+        block_groups = _groups_within(problem, power_of_two(channels), vector)
+        channels = power_of_two(block_groups * problem.width)
+    rows = min(max(_values(problem, tile, vector) // channels, 1), power_of_two(problem.rows))
+    return vector, rows, channels, 1, block_groups
+
+
+def _channels_first(problem: Problem, tile: Tile, whole: bool) -> tuple[int, int, int, int, int]:
+    vector = _widest_vector(problem)
+    # A window needs each row and sample to start aligned, or sums would vary with their place.
+    windows = problem.span * problem.itemsize >= tile.window
+    vector = math.gcd(vector, problem.span * (problem.channels if windows else 1))
+    values, reach = _values(problem, tile, vector), _reach(problem, vector)
+
+    channels = power_of_two(problem.width) if whole else 1
+    span = max(min(power_of_two(reach), values // channels), vector)
+    if problem.rows > 1:
+        # Rows can fill the tile instead of lanes past the span's end.
+        while span > 256 and 4 * reach < 3 * span * ceil_div(reach, span):
+            span //= 2
+        channels = max(channels, tile.line // (span * problem.itemsize))
+    rows = min(max(values // (channels * span), 1), power_of_two(problem.rows))
+    channels = min(max(channels, values // (rows * span)), power_of_two(problem.channels))
+    if channels < problem.width:
+        return vector, rows, channels, span, 1
+    block_groups = _groups_within(problem, channels, 1)
+    return vector, rows, power_of_two(block_groups * problem.width), span, block_groups

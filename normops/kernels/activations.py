@@ -1,0 +1,76 @@
+"""Activations and their derivatives. NaN and the kinks are treated as in PyTorch."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def sigmoid(z, coarse: tl.constexpr):
+    if coarse:
+        # Three instructions fewer than a division, and as good once rounded to 16 bits.
+        root = tl.rsqrt(1 + tl.exp2(z * -1.4426950408889634))
+        value = root * root
+    else:
+        value = 1 / (1 + tl.exp(-z))
+    return value
+
+
+@triton.jit
+def normal_cdf(z):
+    return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+
+
+@triton.jit
+def clamp(z, low: tl.constexpr, high: tl.constexpr):
+    return tl.where(z < low, low, tl.where(z > high, high, z))
+
+
+@triton.jit
+def mish_gate(z):
+    """tanh(softplus(z)) and z times its derivative. Past 20 they are 1 and 0, even in fp64."""
+    z = tl.where(z > 20, 20.0, z)
+    exp = tl.exp(z)
+    grown = exp * (exp + 2)
+    inverse = 1 / (grown + 2)
+    return grown * inverse, 4 * z * (exp * inverse) * ((exp + 1) * inverse)
+
+
+@triton.jit
+def activate(z, negative_slope, coarse: tl.constexpr, V: tl.constexpr):
+    if V.activation == "silu":
+        z *= sigmoid(z, coarse)
+    elif V.activation == "relu":
+        z = tl.where(z < 0, 0.0, z)
+    elif V.activation == "relu6":
+        z = clamp(z, 0.0, 6.0)
+    elif V.activation == "leaky_relu":
+        z = tl.where(z > 0, z, z * negative_slope)
+    elif V.activation == "gelu":
+        z *= normal_cdf(z)
+    elif V.activation == "hardswish":
+        z *= clamp(z + 3, 0.0, 6.0) / 6
+    elif V.activation == "mish":
+        z *= mish_gate(z)[0]
+    return z
+
+
+@triton.jit
+def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, V: tl.constexpr):
+    """The gradient of `z`, given that of `activate(z)`."""
+    if V.activation == "silu":
+        gate = sigmoid(z, coarse)
+        dy *= gate + gate * (z - z * gate)
+    elif V.activation == "relu":
+        dy = tl.where(z <= 0, 0.0, dy)
+    elif V.activation == "relu6":
+        dy = tl.where((z <= 0) | (z >= 6), 0.0, dy)
+    elif V.activation == "leaky_relu":
+        dy = tl.where(z > 0, dy, dy * negative_slope)
+    elif V.activation == "gelu":
+        dy *= normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
+    elif V.activation == "hardswish":
+        dy = tl.where(z <= -3, 0.0, tl.where(z < 3, dy * (z / 3 + 0.5), dy))
+    elif V.activation == "mish":
+        gate, slope = mish_gate(z)
+        dy *= gate + slope
+    return dy

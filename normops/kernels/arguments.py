@@ -1,0 +1,96 @@
+"""What the kernel is called with. The engine fills these in, so this file imports no Triton."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Scalars = tuple[float, float, float]  # eps, momentum, negative_slope
+
+
+class Tensors(NamedTuple):
+    """Everything that a call reads or writes. A tensor left None compiles its code out."""
+
+    x: Any = None
+    residual: Any = None
+    dy: Any = None
+    weight: Any = None
+    bias: Any = None
+    running_mean: Any = None
+    running_var: Any = None
+    mean: Any = None
+    rstd: Any = None
+    out: Any = None  # y forward, dx backward
+    dresidual: Any = None
+    dweight: Any = None
+    dbias: Any = None
+    sum_dy: Any = None  # SyncBatchNorm exchanges these three between ranks
+    sum_dy_xmu: Any = None
+    counts: Any = None
+    scratch: Any = None
+    counters: Any = None
+
+
+class Sizes(NamedTuple):
+    """Run-time integers: a change in these compiles nothing."""
+
+    # The tensor is dense (samples, rows, channels, span); `width` adjacent channels make a group.
+    samples: Any
+    rows: Any
+    channels: Any
+    span: Any
+    width: Any
+    groups: Any
+    # Channels are cut into blocks of whole groups, and a group wider than the tile into pieces.
+    block_groups: Any
+    blocks: Any
+    pieces: Any
+    # Positions are cut into chunks of `chunk_rows` by `chunk_span`, `span_chunks` to a row.
+    chunk_rows: Any
+    chunk_span: Any
+    span_chunks: Any
+    chunks: Any
+    programs: Any
+    parts: Any  # partials per set
+    lag: Any
+    finishers: Any  # programs at the front of the grid that run `finish`
+    terms: Any  # per-channel terms that each sample leaves for `finish`
+    # Where the regions of scratch start. Partials are at 0.
+    totals_at: Any
+    terms_at: Any
+    shifts_at: Any
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Compile-time choices: each distinct value is another compiled kernel."""
+
+    role: str  # "whole", "reduce", "merge", "apply", "lagged" or "finish"
+    backward: bool
+    double: bool  # accumulate in fp64
+    # Where statistics come from: "input", "running" (frozen) or "given" (by other ranks).
+    source: str = "input"
+    pooled: bool = False  # a set is a whole channel, so parameter sums need no `finish`
+    per_sample: bool = False  # weight and bias are (N, C)
+    recentre: bool = False  # the saved mean was rounded to 16 bits
+    overwrite: bool = False  # the running statistics are fresh tensors: set them, do not blend
+    activation: str | None = None
+
+    channels_last: bool = False
+    tile_rows: int = 1
+    tile_channels: int = 1
+    tile_span: int = 1
+    tile_groups: int = 1
+    tile_parts: int = 0  # partials merged at a time; 0 where an earlier launch merged them
+    lane_rows: int = 1  # the extent that the threads cover with one vector each
+    lane_span: int = 1
+    vector: int = 1  # values per aligned access
+    ragged: bool = False  # spans start off the vector grid
+    loops: bool = False  # a chunk may have several tiles
+    # A tile's groups: "channel" (each its own), "even" (equal slices of the tile) or "uneven".
+    grouping: str = "channel"
+    eviction: str = ""  # the cache hint on reduce's loads
+    finish_rows: int = 0  # the tile of `finish`; 0 where this launch has none
+    finish_channels: int = 0
+
+    waits: bool = False  # launched before the preceding kernel has ended
+    early: bool = False  # may load its inputs before that wait
+    signals: bool = False  # lets the next launch start early

@@ -1,0 +1,71 @@
+"""Precision: values are widened as they are loaded and rounded once, as they are stored."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def widen(value, V: tl.constexpr):
+    return value.to(tl.float64 if V.double else tl.float32)
+
+
+@triton.jit
+def constant(value, V: tl.constexpr):
+    """A float argument in the accumulation type. The interpreter passes it as a Python float."""
+    return tl.full((), value, tl.float64 if V.double else tl.float32)
+
+
+@triton.jit
+def narrow(value, pointer):
+    """Round to nearest even in the type that `pointer` points to."""
+    dtype: tl.constexpr = pointer.dtype.element_ty
+    if INTERPRETED and dtype == tl.bfloat16:
+        # The interpreter's own cast truncates.
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        rounded = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        rounded = value.to(dtype)
+    return rounded
+
+
+@triton.jit
+def read(pointer, index, mask, default: tl.constexpr, V: tl.constexpr):
+    """Load a small tensor, which is all `default` if it is absent."""
+    if pointer is None:
+        value = tl.full(index.shape, default, tl.float32)
+    else:
+        value = tl.load(pointer + index, mask, other=default)
+    return widen(value, V)
+
+
+@triton.jit
+def write(pointer, index, value, mask):
+    """Store a small tensor, if it is wanted."""
+    if pointer is not None:
+        tl.store(pointer + index, narrow(value, pointer), mask)
+
+
+@triton.jit
+def blend(pointer, index, value, mask, momentum, V: tl.constexpr):
+    """Move a running statistic towards `value`."""
+    if V.overwrite:
+        write(pointer, index, value, mask)
+    else:
+        old = read(pointer, index, mask, 0.0, V)
+        # Threads may hold copies of a value that only one of them stores.
+        tl.debug_barrier()
+        write(pointer, index, (1 - momentum) * old + momentum * value, mask)
+
+
+@triton.jit
+def inverse_root(value):
+    return 1 / tl.sqrt(value) if value.dtype == tl.float64 else tl.rsqrt(value)
+
+
+@triton.jit
+def sum_pair(first, second, axis: tl.constexpr):
+    """Two sums for the barriers of one."""
+    return tl.split(tl.sum(tl.join(first, second), axis))

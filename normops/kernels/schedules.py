@@ -1,0 +1,153 @@
+"""The kernel. Its role says which of the steps reduce, merge, apply and finish one launch runs."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from . import backward, forward
+from .arguments import Sizes
+from .finish import finish
+from .numeric import constant
+from .scratch import store_partial, store_totals
+from .sweeps import fetch
+from .tiles import locate
+
+
+class Steps(NamedTuple):
+    """What differs between the directions."""
+
+    prepare: Any
+    reduce: Any
+    merge: Any
+    settle: Any
+    apply: Any
+
+
+class Scalars(NamedTuple):
+    eps: Any
+    momentum: Any
+    negative_slope: Any
+
+
+@triton.jit
+def whole(index, steps, t, size, scalars, V: tl.constexpr):
+    """The program owns its sets, so it needs nothing from any other."""
+    job = locate(index, size, V)
+    tiles = fetch(t, size, job, 0, False, V)
+    known = steps.prepare(t, size, job, scalars, V)
+    totals = steps.reduce(known, tiles, t, size, job, scalars, V)
+    steps.settle(totals, known, t, size, job, scalars, V)
+    if t.out is not None and V.source == "input":
+        if V.loops:
+            tiles = fetch(t, size, job, job.steps - 1, True, V)
+        steps.apply(totals, known, tiles, t, size, job, scalars, V)
+
+
+@triton.jit
+def reduce(index, steps, t, size, scalars, V: tl.constexpr):
+    job = locate(index, size, V)
+    tiles = fetch(t, size, job, 0, False, V)
+    known = steps.prepare(t, size, job, scalars, V)
+    partial = steps.reduce(known, tiles, t, size, job, scalars, V)
+    store_partial(t, size, job, partial)
+    if V.role == "lagged":
+        # One thread does the release, so every thread's stores must come before it.
+        tl.debug_barrier()
+        tl.atomic_add(t.counters + 1 + job.block, 1, sem="release")
+
+
+@triton.jit
+def merge(index, steps, t, size, scalars, V: tl.constexpr):
+    job = locate(index, size, V)
+    known = steps.prepare(t, size, job, scalars, V)
+    if V.early:
+        gdc_wait()
+    totals = steps.merge(t, size, job, V)
+    store_totals(t, size, job, totals)
+    steps.settle(totals, known, t, size, job, scalars, V)
+
+
+@triton.jit
+def apply(index, steps, t, size, scalars, V: tl.constexpr):
+    job = locate(index, size, V)
+    if V.early and t.dresidual is not None:
+        gdc_wait()  # reduce writes it, so it cannot be fetched early
+    tiles = fetch(t, size, job, job.steps - 1, True, V)
+    known = steps.prepare(t, size, job, scalars, V)
+    if V.early:
+        gdc_wait()
+    if V.role == "lagged":
+        while tl.atomic_add(t.counters + 1 + job.block, 0, sem="acquire") < size.parts:
+            pass
+        tl.debug_barrier()
+    if V.tile_parts > 0:
+        totals = steps.merge(t, size, job, V)
+        if job.part == 0:
+            steps.settle(totals, known, t, size, job, scalars, V)
+        steps.apply(totals, known, tiles, t, size, job, scalars, V)
+    else:
+        steps.apply(None, known, tiles, t, size, job, scalars, V)
+
+
+@triton.jit
+def lagged(steps, t, size, scalars, V: tl.constexpr):
+    """Reduce one job, then apply one that was reduced `lag` tickets ago and is still in L2.
+
+    Tickets are drawn in the order that programs start, and the planner makes `lag` long enough that
+    a program waits only for earlier tickets. So it cannot hang, however few programs run at once.
+    """
+    ticket = tl.atomic_add(t.counters, 1, sem="relaxed")
+    if ticket < size.programs:
+        reduce(ticket, steps, t, size, scalars, V)
+    if ticket >= size.lag:
+        apply(ticket - size.lag, steps, t, size, scalars, V)
+
+
+@triton.jit
+def play(index, steps, t, size, scalars, V: tl.constexpr):
+    if V.role == "whole":
+        whole(index, steps, t, size, scalars, V)
+    elif V.role == "reduce":
+        reduce(index, steps, t, size, scalars, V)
+    elif V.role == "merge":
+        merge(index, steps, t, size, scalars, V)
+    elif V.role == "apply":
+        # Backwards, because the end of the tensor is what reduce left in L2.
+        apply(size.programs - 1 - index, steps, t, size, scalars, V)
+    elif V.role == "lagged":
+        lagged(steps, t, size, scalars, V)
+
+
+# The sizes are spelled out because Triton would specialize on the values inside a tuple.
+@triton.jit(do_not_specialize=Sizes._fields)
+def normops_kernel(
+    t,
+    eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
+    samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
+    chunk_rows, chunk_span, span_chunks, chunks, programs, parts, lag, finishers, terms,
+    totals_at, terms_at, shifts_at,
+    V: tl.constexpr,
+):  # fmt: skip
+    size = Sizes(
+        samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
+        chunk_rows, chunk_span, span_chunks, chunks, programs, parts, lag, finishers, terms,
+        totals_at, terms_at, shifts_at,
+    )  # fmt: skip
+    scalars = Scalars(constant(eps, V), constant(momentum, V), constant(negative_slope, V))
+    # A call's first launch signals only after its wait, so later ones find their inputs complete.
+    if V.waits and not V.early:
+        gdc_wait()
+    if V.signals:
+        gdc_launch_dependents()
+
+    index = tl.program_id(0) - finishers
+    if V.finish_rows > 0 and index < 0:
+        if V.early:
+            gdc_wait()
+        finish(index + finishers, t, size, scalars, V)
+    elif V.backward:
+        play(index, Steps(backward.prepare, backward.reduce, backward.merge, backward.settle, backward.apply), t, size, scalars, V)
+    else:
+        play(index, Steps(forward.prepare, forward.reduce, forward.merge, forward.settle, forward.apply), t, size, scalars, V)

@@ -1,0 +1,44 @@
+"""The two loops over a job's tiles."""
+
+import triton
+import triton.language as tl
+
+from .tiles import load_tile
+
+
+@triton.jit
+def fetch(t, size, job, step, last_use: tl.constexpr, V: tl.constexpr):
+    """A tile each of x, dy and the residual. The compiler drops the loads that go unused."""
+    x = load_tile(t.x, size, job, step, last_use, V)
+    dy, residual = x, x
+    if V.role == "apply" and t.dresidual is not None:
+        # Reduce has stored the gradient before the activation, which saves reading the residual.
+        dy = load_tile(t.dresidual, size, job, step, last_use, V)
+    elif V.backward:
+        dy = load_tile(t.dy, size, job, step, last_use, V)
+    if t.residual is not None:
+        residual = load_tile(t.residual, size, job, step, last_use, V)
+    return x, dy, residual
+
+
+@triton.jit
+def sweep_up(visit: tl.constexpr, sums, known, tiles, t, size, job, V: tl.constexpr):
+    """Fold `visit` over the job, given its first tiles."""
+    sums = visit(sums, known, tiles, t, size, job, 0, V)
+    if V.loops:
+        step = 1
+        while step < job.steps:
+            sums = visit(sums, known, fetch(t, size, job, step, False, V), t, size, job, step, V)
+            step += 1
+    return sums
+
+
+@triton.jit
+def sweep_down(visit: tl.constexpr, known, tiles, t, size, job, V: tl.constexpr):
+    """Run `visit` over the job, given its last tiles: what was read last is likeliest cached."""
+    visit(known, tiles, t, size, job, job.steps - 1, V)
+    if V.loops:
+        step = job.steps - 2
+        while step >= 0:
+            visit(known, fetch(t, size, job, step, True, V), t, size, job, step, V)
+            step -= 1

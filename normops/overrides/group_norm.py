@@ -1,0 +1,162 @@
+"""`native_group_norm`, its backward, and `group_norm` for the two options."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import gate
+from ..autograd import normalize
+from ..engine import calls, layout
+from ..engine.layout import Signature, Strides, sign
+from ..engine.run import Call, Norm
+from ..registry import Kernel, Registry
+from ..usage import count_fallback, counters
+
+OP = "group_norm"
+
+# Stock's CUDA kernel returns contiguous tensors before this release, and keeps channels last since.
+CUDA_KEEPS_LAYOUT = torch.__version__ >= (2, 15)
+
+
+def register(registry: Registry) -> None:
+    registry.leaf("native_group_norm", native_group_norm)
+    registry.leaf("native_group_norm_backward", native_group_norm_backward)
+    keep_layout = registry.settings.keep_layout
+    if keep_layout:
+        registry.composite("group_norm", functools.partial(group_norm, True, False))
+    if registry.settings.keep_dtype:
+        registry.autocast("group_norm", functools.partial(group_norm, keep_layout, True))
+
+
+def stock_strides(x: Signature) -> Strides:
+    if x.device.type == "cuda" and not CUDA_KEEPS_LAYOUT:
+        return layout.contiguous(x.shape)
+    return layout.suggested(x)
+
+
+def _refusal(
+    x: Signature, groups: int, parameters: tuple[Signature | None, ...], *others: Signature
+) -> str | None:
+    if reason := calls.refusal(x, *parameters, *others):
+        return reason
+    fits = groups > 0 and x.shape[1] % groups == 0 and calls.are_vectors(x, parameters)
+    return None if fits else "arguments"
+
+
+def _has_stock_types(x: Signature, *others: Signature | None) -> bool:
+    return calls.share_type(x, others, mixed=x.device.type == "cpu")
+
+
+def _extents(x: Signature) -> tuple[int, int, int]:
+    return x.shape[0], x.shape[1], math.prod(x.shape[2:])
+
+
+def native_group_norm(
+    stock: Kernel, keyset: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
+) -> Any:
+    """`rest` is N, C, HxW, group and eps."""
+    call = _forward(sign(x), sign(weight), sign(bias), rest[:3], rest[3])
+    if isinstance(call, str):
+        count_fallback(OP, call)
+        return stock(keyset, x, weight, bias, *rest)
+    outputs = call((x, weight, bias), (rest[4], 0.0, 0.0))
+    counters[OP].forward += 1
+    return outputs
+
+
+@calls.cached
+def _forward(
+    x: Signature,
+    weight: Signature | None,
+    bias: Signature | None,
+    extents: tuple[int, int, int],
+    groups: int,
+) -> Call | str:
+    if reason := _refusal(x, groups, (weight, bias)):
+        return reason
+    if extents != _extents(x) or not _has_stock_types(x, weight, bias):
+        return "arguments"
+    saved = (weight or bias or x).dtype  # stock's, so that either backward can follow
+    return calls.forward(Norm(groups), stock_strides(x), x, weight, bias, saved=saved)
+
+
+def native_group_norm_backward(stock: Kernel, keyset: Any, *args: Any) -> Any:
+    """`args` is dy, x, mean, rstd, weight, N, C, HxW, group and output_mask."""
+    tensors = args[:5]
+    call = _backward(*map(sign, tensors), args[5:8], args[8], tuple(args[9]))
+    if isinstance(call, str):
+        count_fallback(OP, call)
+        return stock(keyset, *args)
+    gradients = call(tensors)[:3]
+    counters[OP].backward += 1
+    return gradients
+
+
+@calls.cached
+def _backward(
+    dy: Signature,
+    x: Signature,
+    mean: Signature,
+    rstd: Signature,
+    weight: Signature | None,
+    extents: tuple[int, int, int],
+    groups: int,
+    wanted: tuple[bool, ...],
+) -> Call | str:
+    if reason := _refusal(x, groups, (weight,), dy, mean, rstd):
+        return reason
+    if not (
+        extents == _extents(x)
+        and (dy.shape, dy.dtype) == (x.shape, x.dtype)
+        and math.prod(mean.shape) == math.prod(rstd.shape) == x.shape[0] * groups
+        and _has_stock_types(x, mean, rstd, weight)
+    ):
+        return "arguments"
+    parameter = calls.dense(x.shape[1:2], mean.dtype, x)
+    return calls.backward(
+        Norm(groups), stock_strides(x), (*wanted, False), (parameter, parameter),
+        dy=dy, x=x, mean=mean, rstd=rstd, weight=weight,
+    )  # fmt: skip
+
+
+def group_norm(
+    keep_layout: bool,
+    autocast: bool,
+    stock: Kernel,
+    keyset: Any,
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    """At the autocast key this skips the cast to fp32, but only if it can then serve the call."""
+    if gate.admits(keyset, x):
+        call = _with_options(keep_layout, autocast, sign(x), groups, sign(weight), sign(bias))
+        if call:
+            return normalize(OP, call, (x, weight, bias, None, None, None), (eps, 0.0, 0.0))
+    return stock(keyset, x, groups, weight, bias, eps, cudnn_enabled)
+
+
+@calls.cached
+def _with_options(
+    keep_layout: bool,
+    autocast: bool,
+    x: Signature,
+    groups: int,
+    weight: Signature | None,
+    bias: Signature | None,
+) -> Call | None:
+    """A refusal is not counted here: the stock composite raises, or goes on to the leaf."""
+    if _refusal(x, groups, (weight, bias)):
+        return None
+    if autocast and x.dtype != torch.float64:
+        typed = all(t.dtype in calls.FLOATS[:3] for t in (weight, bias) if t)
+    else:
+        typed = _has_stock_types(x, weight, bias)
+    strides = layout.kept(x) if keep_layout else stock_strides(x)
+    return calls.forward(Norm(groups), strides, x, weight, bias) if typed else None

@@ -1,0 +1,54 @@
+"""`instance_norm`, on the tensor as it is: stock folds the batch into the channels first."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from .. import gate
+from ..autograd import normalize
+from ..engine import calls, layout
+from ..engine.layout import Signature, sign
+from ..engine.run import Call, Norm
+from ..registry import Kernel, Registry
+from ..usage import count_fallback
+from .batch_norm import refusal
+
+OP = "instance_norm"
+
+
+def register(registry: Registry) -> None:
+    kernel = functools.partial(instance_norm, registry.settings.keep_layout)
+    registry.composite("instance_norm", kernel)
+
+
+def instance_norm(keep_layout: bool, stock: Kernel, keyset: Any, x: Tensor, *args: Any) -> Tensor:
+    """`args` is weight, bias, both running statistics, use_input_stats, momentum, eps and a flag."""
+    if not gate.admits(keyset, x):
+        return stock(keyset, x, *args)
+    if not keep_layout:
+        # Here and not inside the call, so that backward finds the copy and need not repeat it.
+        x = x.contiguous()
+    tensors = x, *args[:4]
+    call = _forward(*map(sign, tensors), args[4], keep_layout)
+    if isinstance(call, str):
+        count_fallback(OP, call)
+        return stock(keyset, x, *args)
+    return normalize(OP, call, (*tensors, None), (args[6], args[5], 0.0))
+
+
+@calls.cached
+def _forward(
+    x: Signature,
+    weight: Signature | None,
+    bias: Signature | None,
+    running_mean: Signature | None,
+    running_var: Signature | None,
+    use_input_stats: bool,
+    keep_layout: bool,
+) -> Call | str:
+    if reason := refusal(x, (weight, bias), (running_mean, running_var), use_input_stats):
+        return reason
+    norm = Norm.of(OP, 0, use_input_stats)
+    strides = layout.kept(x) if keep_layout else layout.contiguous(x.shape)
+    return calls.forward(norm, strides, x, weight, bias, running_mean, running_var)

@@ -1,0 +1,75 @@
+"""What the tests share. They run on CUDA if there is a GPU, and interpreted on the CPU if not."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import normops
+from normops.engine.plan import Choice
+from normops.engine.tiling import Tile
+
+ROOT = Path(__file__).parents[1]
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+OPS = ["group", "batch", "instance"]
+
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+# Tiles of a few hundred values, so that small tensors have several steps, chunks and blocks.
+TINY = Tile(warps=2, vectors=1, line=32, window=16)
+SCHEDULES = {
+    "resident": Choice("whole", Tile(warps=4, vectors=8, line=32, window=16)),
+    "looped": Choice("whole", TINY),
+    "pair": Choice("pair", TINY, steps=2),
+    "split": Choice("split", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)),
+    "lagged": Choice("lagged", TINY, steps=2),
+}
+
+
+def enabled(**options):
+    return normops.enabled(device=DEVICE, **options)
+
+
+def randn(*shape, dtype=torch.float32, grad=False):
+    return torch.randn(shape, device=DEVICE, dtype=dtype, requires_grad=grad)
+
+
+def groups_for(op, groups):
+    return groups if op == "group" else None
+
+
+def layer(op, channels=4, dtype=torch.float32, **kwargs):
+    """A stock module for rank-4 input, with random parameters."""
+    if op == "group":
+        module = nn.GroupNorm(2, channels, **kwargs)
+    elif op == "batch":
+        module = nn.BatchNorm2d(channels, **kwargs)
+    else:
+        module = nn.InstanceNorm2d(channels, **{"affine": True} | kwargs)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
+    return module.to(DEVICE, dtype)
+
+
+def usage():
+    """`stats()` as {op: (forward, backward, fallbacks)}, without the ops that are untouched."""
+    counts = {op: (n.forward, n.backward, n.fallbacks) for op, n in normops.stats().items()}
+    return {op.removesuffix("_norm"): row for op, row in counts.items() if any(row)}
+
+
+def python(*args, **environment):
+    """Run a fresh interpreter. An environment variable that is None is removed."""
+    merged = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    command = [sys.executable, *args]
+    return subprocess.run(command, cwd=ROOT, env=merged, capture_output=True, text=True, timeout=600)
+
+
+def output_of(*args, **environment):
+    result = python(*args, **environment)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout

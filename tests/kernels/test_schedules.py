@@ -1,0 +1,73 @@
+"""Every schedule, forced on small tensors, against fp64."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from normops.formula import ACTIVATIONS
+from tools.trial import Trial
+
+from ..common import DEVICE, OPS, SCHEDULES, groups_for
+
+F16, BF16, F64 = torch.float16, torch.bfloat16, torch.float64
+
+GEOMETRIES = {
+    "even groups": Trial("group", (2, 8, 12, 16), 2),
+    "uneven groups, odd planes": Trial("group", (2, 24, 7, 15), 4, BF16),
+    "unaligned samples": Trial("group", (3, 3, 5, 31), 1, F16),
+    "a group in pieces": Trial("group", (1, 136, 2, 3), 1, F64),
+    "batch, odd planes": Trial("batch", (5, 4, 9, 17), dtype=F16, parameter_dtype=torch.float32),
+    "batch, long planes": Trial("batch", (2, 2, 33, 40)),
+    "batch, frozen": Trial("batch", (5, 8, 6, 8), training=False),
+    "instance": Trial("instance", (3, 4, 5, 9, 7), dtype=F64),
+}
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_schedule(schedule, geometry, layout):
+    route = "keep_layout" if layout == "last" else "default"
+    changes = {"choice": SCHEDULES[schedule], "layout": layout, "route": route}
+    dataclasses.replace(GEOMETRIES[geometry], **changes).check(DEVICE)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_fusion_on_schedule(schedule, layout):
+    Trial(
+        "group", (2, 8, 7, 23), 2, BF16, layout, route="functional", parameters="per_sample",
+        activation="silu", residual=layout, choice=SCHEDULES[schedule],
+    ).check(DEVICE)  # fmt: skip
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_rows_and_span_at_once(schedule):
+    trial = Trial("group", (2, 4, 3, 5, 12), 2, layout="video", route="functional")
+    dataclasses.replace(trial, choice=SCHEDULES[schedule]).check(DEVICE)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activation(activation, op, layout, residual):
+    Trial(
+        op, (2, 4, 4, 8), groups_for(op, 2), layout=layout, route="functional",
+        activation=activation, residual=layout if residual else None,
+    ).check(DEVICE)  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", [F16, F64])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activation_over_its_range(activation, dtype):
+    trial = Trial("group", (1, 4, 64), 2, dtype, route="functional", activation=activation)
+    trial.check(DEVICE, weight=torch.tensor([0.5, 3, 10, 400], dtype=dtype, device=DEVICE))
+
+
+@pytest.mark.parametrize("schedule", ["pair", "split"])
+def test_more_partials_than_one_merge_tile(schedule):
+    choice = dataclasses.replace(SCHEDULES[schedule], steps=1)
+    choice = dataclasses.replace(choice, tile=dataclasses.replace(choice.tile, warps=1, line=512))
+    Trial("batch", (9, 128), choice=choice).check(DEVICE)

@@ -1,0 +1,9 @@
+from expecttest import assert_expected_inline
+
+from .common import output_of
+
+
+def test_stock_modules_on_a_python_backend():
+    """In a subprocess, because a process can have only one such backend and never loses it."""
+    output = output_of("-m", "tests.toy_backend", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    assert_expected_inline(output, """""")

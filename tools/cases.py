@@ -1,0 +1,83 @@
+"""Benchmark cases: a norm, a shape, a dtype and a layout."""
+
+import argparse
+import fnmatch
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from normops.engine import layout
+
+from .memory import arrange
+
+WORKLOADS = Path(__file__).with_name("workloads.json")
+ROTATED_BYTES = 300e6  # several times any L2, so that each call reads from memory
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    op: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    groups: int | None = None
+    training: bool = True
+    # "first", or "last" with keep_layout. Any other is run with default settings, and names the
+    # input's layout and the gradient's: "last+same", "first+last", "video+same".
+    layout: str = "first"
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "last"
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.layout}"
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return (layout.channels_last if self.channels_last else layout.contiguous)(self.shape)
+
+    @property
+    def parameter_dtype(self) -> torch.dtype:
+        return self.dtype if self.op == "group" else torch.float32
+
+    @property
+    def copies(self) -> int:
+        """How many distinct inputs a timed run goes through."""
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return min(max(math.ceil(ROTATED_BYTES / size), 2), 64)
+
+    def tensor(self) -> torch.Tensor:
+        values = torch.empty(self.shape, dtype=self.dtype, device="cuda").normal_(0.5, 1.0)
+        return arrange(values, self.layout.split("+")[0])
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workloads", type=Path, nargs="+", default=[WORKLOADS], help="case files")
+    parser.add_argument("--op", nargs="+", choices=["group", "batch", "instance"])
+    parser.add_argument("--case", nargs="+", default=["*"], help="names or globs: 'vae-*/last'")
+
+
+def select(args: argparse.Namespace) -> list[Case]:
+    cases = [
+        Case(
+            row["name"], row["op"], tuple(row["shape"]), getattr(torch, row["dtype"]),
+            row.get("groups"), row.get("training", True), each,
+        )
+        for path in args.workloads
+        for row in json.loads(path.read_text())
+        for each in row.get("layouts", ["first", "last"] if len(row["shape"]) > 3 else ["first"])
+    ]  # fmt: skip
+    chosen = [
+        case
+        for case in cases
+        if (not args.op or case.op in args.op)
+        and any(fnmatch.filter([case.name, case.label], pattern) for pattern in args.case)
+    ]
+    if not chosen:
+        raise SystemExit("no case matches these filters")
+    return chosen

@@ -1,0 +1,145 @@
+"""Time whole steps of real models, and their peak memory, with and without normops."""
+
+import argparse
+import contextlib
+import copy
+import fnmatch
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import normops
+
+from . import networks, tables
+from .timing import Scope, Work, environment, wall_times, warm_then_measure
+
+MODES = ("stock", "default", "options", "fused", "compile", "backend")
+
+
+@dataclass(frozen=True)
+class Step:
+    """Training runs under autocast with SGD; inference casts the model."""
+
+    build: Callable[[], nn.Module]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool = False
+    trains: bool = True
+
+
+FP16, BF16 = torch.float16, torch.bfloat16
+STEPS = {
+    "vae-decode/first": Step(networks.vae_decoder, (1, 4, 128, 128), BF16, False, False),
+    "vae-decode/last": Step(networks.vae_decoder, (1, 4, 128, 128), BF16, True, False),
+    "dynunet/first": Step(networks.dynunet, (2, 4, 128, 128, 128), FP16),
+    "dynunet/last": Step(networks.dynunet, (2, 4, 128, 128, 128), FP16, True),
+    "segresnet/first": Step(networks.segresnet, (1, 4, 224, 224, 144), FP16),
+    "resnet50-gn/last": Step(functools.partial(networks.resnet50, 32), (128, 3, 224, 224), BF16, True),
+    "resnet50-fp16/first": Step(networks.resnet50, (256, 3, 224, 224), FP16),
+    "resnet50-bf16/last": Step(networks.resnet50, (256, 3, 224, 224), BF16, True),
+    "resnet50-fp16/last": Step(networks.resnet50, (256, 3, 224, 224), FP16, True),
+    "sd-unet-train/last": Step(networks.DiffusionUNet, (16, 4, 64, 64), BF16, True),
+    "sd-unet-infer-b2/first": Step(networks.DiffusionUNet, (2, 4, 64, 64), FP16, False, False),
+    "resnet50-b16/first": Step(networks.resnet50, (16, 3, 224, 224), FP16),
+}
+
+
+def prepare(step: Step) -> tuple[nn.Module, torch.Tensor]:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model, x = step.build().train(step.trains), torch.randn(step.shape)
+    if not step.trains:
+        model, x = model.to(step.dtype), x.to(step.dtype)
+    if step.channels_last:
+        layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        model, x = model.to(memory_format=layout), x.to(memory_format=layout)  # type: ignore[call-overload]
+    return model, x
+
+
+def variant(mode: str, model: nn.Module) -> tuple[Scope, Any]:
+    if mode in ("compile", "backend"):
+        backend = "inductor" if mode == "compile" else "normops"
+        return contextlib.nullcontext, torch.compile(model, backend=backend, dynamic=False)
+    if mode == "fused":
+        model = copy.deepcopy(model)
+        networks.fuse_silu(model)
+    options = mode in ("options", "fused")
+    scope = functools.partial(normops.enabled, keep_layout=options, keep_dtype=options)
+    return contextlib.nullcontext if mode == "stock" else scope, model
+
+
+def warm(item: tuple[str, list[str]]) -> Work:
+    name, modes = item
+    step = STEPS[name]
+    model, x = prepare(step)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)  # the work of a step; the same weights
+
+    def run(function: Any) -> torch.Tensor:
+        with torch.set_grad_enabled(step.trains), torch.autocast("cuda", step.dtype, step.trains):
+            y = function(x)
+        if step.trains:
+            y.float().square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return y.detach()
+
+    works = {}
+    for mode in modes:
+        scope, function = variant(mode, model)
+        works[mode] = scope, functools.partial(run, function)
+        with scope():
+            run(function)
+        torch.cuda.empty_cache()
+    return functools.partial(measure, name, works)
+
+
+def measure(name: str, works: dict[str, tuple[Scope, Work]]) -> dict[str, Any]:
+    peaks, outputs, usage = {}, {}, {}
+    for mode, (scope, work) in works.items():
+        normops.reset_stats()
+        torch.cuda.reset_peak_memory_stats()
+        with scope():
+            outputs[mode] = work().cpu().float()
+        peaks[mode] = torch.cuda.max_memory_allocated() / 2**20
+        usage[mode] = {op: vars(n) for op, n in normops.stats().items() if n != normops.OpStats()}
+    first = next(iter(outputs.values()))
+    return {
+        "step": name,
+        "ms": {mode: us / 1e3 for mode, us in wall_times(works, 11).items()},
+        "peak_mib": peaks,
+        "difference": {mode: ((y - first).norm() / first.norm()).item() for mode, y in outputs.items()},
+        "stats": usage,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--step", nargs="+", default=["*"], help=f"globs over {', '.join(STEPS)}")
+    parser.add_argument(
+        "--mode", nargs="+", choices=MODES, default=MODES[:3],
+        help="options: both on; fused: the VAE with normops.nn.GroupNorm; backend: backend='normops'",
+    )  # fmt: skip
+    parser.add_argument("--json", type=Path, help="where to write the results")
+    parser.add_argument("--jobs", type=int, default=4, help="processes that warm up side by side")
+    args = parser.parse_args()
+    items = [
+        (name, [mode for mode in args.mode if mode != "fused" or name.startswith("vae")])
+        for name in STEPS
+        if any(fnmatch.fnmatch(name, pattern) for pattern in args.step)
+    ]
+    if not items:
+        raise SystemExit("no step matches these filters")
+    rows = warm_then_measure(warm, items, args.jobs)
+    if args.json:
+        args.json.write_text(json.dumps({**environment(), "rows": rows}))
+    print(tables.models(rows))
+
+
+if __name__ == "__main__":
+    main()

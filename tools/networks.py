@@ -1,0 +1,64 @@
+"""Real models with random weights. Each imports its library only when it is built."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+import normops
+
+
+def vae_decoder() -> nn.Module:
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    vae = AutoencoderKL(**blocks, block_out_channels=[128, 256, 512, 512], layers_per_block=2)
+    return nn.Sequential(vae.post_quant_conv, vae.decoder)
+
+
+def fuse_silu(model: nn.Module) -> None:
+    """Run a diffusers VAE's GroupNorm + SiLU pairs through `normops.nn.GroupNorm`."""
+    pairs = {"nonlinearity": ["norm1", "norm2"], "conv_act": ["conv_norm_out"]}
+    for block in list(model.modules()):
+        for activation, names in pairs.items():
+            if isinstance(getattr(block, activation, None), nn.SiLU):
+                setattr(block, activation, nn.Identity())
+                for name in names:
+                    old = getattr(block, name)
+                    new = normops.nn.GroupNorm(old.num_groups, old.num_channels, old.eps, activation="silu")
+                    new.weight, new.bias = old.weight, old.bias
+                    setattr(block, name, new)
+
+
+class DiffusionUNet(nn.Module):
+    """Stable Diffusion 1.5's, with a fixed time step and prompt."""
+
+    def __init__(self) -> None:
+        from diffusers import UNet2DConditionModel
+
+        super().__init__()
+        self.unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+        self.time = nn.Buffer(torch.tensor([500]))
+        self.prompt = nn.Buffer(torch.randn(1, 77, 768))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.unet(x, self.time, self.prompt.expand(len(x), -1, -1)).sample
+
+
+def dynunet() -> nn.Module:
+    from monai.networks.nets import DynUNet
+
+    return DynUNet(3, 4, 3, [3] * 6, [1] + [2] * 5, [2] * 5, filters=[32, 64, 128, 256, 320, 320])
+
+
+def segresnet() -> nn.Module:
+    from monai.networks.nets import SegResNet
+
+    return SegResNet(init_filters=16, in_channels=4, out_channels=3)
+
+
+def resnet50(groups: int = 0) -> nn.Module:
+    import torchvision
+
+    norm = functools.partial(nn.GroupNorm, groups) if groups else nn.BatchNorm2d
+    return torchvision.models.resnet50(norm_layer=norm)

@@ -1,0 +1,67 @@
+"""The norms by their definition, in fp64. This shares no code with normops."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def along_channels(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(*vector.shape, *[1] * (x.dim() - 2))
+
+
+def as_sets(op: str, x: Tensor, groups: int | None) -> Tensor:
+    """(samples, sets, values), with one sample for BatchNorm."""
+    if op == "batch":
+        return x.transpose(0, 1).reshape(1, x.shape[1], -1)
+    return x.reshape(x.shape[0], groups or x.shape[1], -1)
+
+
+def standardize(op: str, x: Tensor, groups: int | None, eps: float) -> Tensor:
+    sets = as_sets(op, x, groups)
+    centred = sets - sets.mean(2, keepdim=True)
+    centred = centred - centred.mean(2, keepdim=True)  # removes the first mean's rounding error
+    z = centred / (centred.square().mean(2, keepdim=True) + eps).sqrt()
+    return z.reshape(x.transpose(0, 1).shape).transpose(0, 1) if op == "batch" else z.reshape(x.shape)
+
+
+def norm(
+    op: str,
+    x: Tensor,
+    groups: int | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    frozen: tuple[Tensor, ...] = (),
+    eps: float = 1e-5,
+) -> Tensor:
+    x = x.double()
+    if frozen:
+        mean, var = (along_channels(t.double(), x) for t in frozen)
+        z = (x - mean) / (var + eps).sqrt()
+    else:
+        z = standardize(op, x, groups, eps)
+    if weight is not None:
+        z = z * along_channels(weight.double(), x)
+    return z if bias is None else z + along_channels(bias.double(), x)
+
+
+def running_statistics(
+    op: str, x: Tensor, before: tuple[Tensor, ...], momentum: float
+) -> tuple[Tensor, ...]:
+    sets = as_sets(op, x.detach().double(), None)
+    pairs = zip(before, (sets.mean(2), sets.var(2)), strict=True)
+    return tuple((1 - momentum) * old.double() + momentum * new.mean(0) for old, new in pairs)
+
+
+def activate(z: Tensor, activation: str | None, negative_slope: float = 0.01) -> Tensor:
+    if activation == "leaky_relu":
+        return F.leaky_relu(z, negative_slope)
+    return getattr(F, activation)(z) if activation else z
+
+
+def near_kink(z: Tensor, activation: str | None, margin: float = 0.01) -> Tensor:
+    """Where rounding may put `z` on either side of a jump in the activation's derivative."""
+    kinks = {"relu": [0], "leaky_relu": [0], "relu6": [0, 6], "hardswish": [-3, 3]}
+    near = torch.zeros_like(z, dtype=torch.bool)
+    for kink in kinks.get(activation or "", []):
+        near |= (z - kink).abs() < margin
+    return near

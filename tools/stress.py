@@ -1,0 +1,114 @@
+"""Check random norms, shapes, strides, dtypes and options against fp64, within a time limit.
+
+Outputs are poisoned and fenced by guard bytes. A failure prints a line that reproduces it.
+"""
+
+import argparse
+import dataclasses
+import itertools
+import multiprocessing
+import random
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from normops.engine.calls import FLOATS
+from normops.engine.plan import SCHEDULES, Choice
+from normops.engine.tiling import Tile
+from normops.formula import ACTIVATIONS
+
+from .memory import LAYOUTS
+from .trial import Trial
+
+
+def draw(rng: random.Random, most_values: int) -> Trial:
+    op, dtype = rng.choice(["group", "batch", "instance"]), rng.choice(FLOATS)
+    groups, width = rng.choice([1, 2, 3, 4, 8]), rng.choice([1, 2, 3, 4, 5, 8, 10, 16, 30, 60, 136])
+    samples, rank = rng.randint(1, 5), rng.randint(1, 3)
+    positions = max(rng.uniform(0, 1) ** 2 * most_values / (samples * groups * width), 4)
+    sides = [rng.randint(2, max(round(1.3 * positions ** (1 / rank)), 4)) for _ in range(rank)]
+    sides[-1] += 2 if rng.random() < 0.5 else -sides[-1] % 8
+    route = rng.choice(["default", "keep_layout", "functional"])
+    fused = route == "functional"
+    layouts = ["first", "last"] * 4 + [layout for layout in LAYOUTS if layout != "expanded"]
+    layout, training = rng.choice(layouts), op == "group" or rng.random() < 0.8
+    parameters = ["both"] * 4 + ["weight", "bias", "none"] + ["per_sample"] * (fused and op == "group")
+    tile = Tile(rng.choice([1, 2, 4, 8]), rng.choice([1, 2, 4]), rng.choice([32, 128]), rng.choice([16, 256]))
+    choice = Choice(rng.choice(SCHEDULES), tile, rng.randint(1, 4))
+    return Trial(
+        op,
+        (samples, groups * width, *sides),
+        groups if op == "group" else None,
+        dtype,
+        layout,
+        dy_layout=rng.choice([None, None, *LAYOUTS]),
+        route=route,
+        parameters=rng.choice(parameters),
+        parameter_dtype=torch.float32 if dtype.itemsize == 2 and (fused or op != "group") and rng.random() < 0.5 else None,
+        running=not training or rng.random() < 0.7,
+        training=training,
+        input_gradient=rng.random() < 0.9,
+        activation=rng.choice([None, *ACTIVATIONS]) if fused else None,
+        residual=rng.choice([None, None, layout, "first"]) if fused else None,
+        mean=rng.choice([0.0, 3.0, 100.0]),
+        choice=choice if rng.random() < 0.6 else None,
+        seed=rng.getrandbits(31),
+    )
+
+
+def trials(rng: random.Random, most_values: int, kin: int) -> Iterator[Trial]:
+    """Each draw is followed by kin of other sizes and data, which seldom need another kernel."""
+    while True:
+        first = draw(rng, most_values)
+        yield first
+        for _ in range(kin):
+            samples = rng.randint(first.shape[0] // 2 + 1, first.shape[0])
+            last = first.shape[-1] + 8 * rng.randint(0, first.shape[-1] // 32)
+            shape = samples, *first.shape[1:-1], last
+            yield dataclasses.replace(first, shape=shape, seed=rng.getrandbits(31))
+
+
+def reproduction(trial: Trial, device: str) -> str:
+    return f'python -c "from tools.stress import *; {trial!r}.check({device!r})"'
+
+
+def work(args: argparse.Namespace, job: int) -> tuple[int, int]:
+    torch.set_num_threads(1)
+    deadline, done, failed = time.monotonic() + args.seconds, 0, 0
+    stream = trials(random.Random(f"{args.seed}/{job}"), args.values, args.kin)
+    for trial in itertools.islice(stream, len(range(job, args.cases, args.jobs))):
+        if time.monotonic() > deadline:
+            break
+        try:
+            trial.check(args.device)
+        except Exception as error:
+            failed += 1
+            print(f"{reproduction(trial, args.device)}  # {error!r:.200}", flush=True)
+        done += 1
+    return done, failed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=5000)
+    parser.add_argument("--seconds", type=float, default=300, help="stop early after this long")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--values", type=int, default=2**20, help="roughly the largest tensor")
+    parser.add_argument("--kin", type=int, default=9, help="variations that follow each fresh draw")
+    parser.add_argument("--jobs", type=int, default=12, help="processes; with 1, this one")
+    parser.add_argument("--device", default="cuda", help="cpu needs TRITON_INTERPRET=1")
+    args = parser.parse_args()
+    if args.jobs == 1:
+        results = [work(args, 0)]
+    else:
+        with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+            results = list(pool.map(work, itertools.repeat(args), range(args.jobs)))
+    done, failed = map(sum, zip(*results, strict=True))
+    print(f"{done} cases, {failed} mismatches")
+    raise SystemExit(failed > 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""Timers, in microseconds, and the processes that fill compile caches before they start."""
+
+import contextlib
+import functools
+import importlib.metadata
+import itertools
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
+
+import torch
+
+Work = Callable[[], Any]
+Scope = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+@functools.cache
+def timing_stream() -> torch.cuda.Stream:
+    """Capture needs a side stream, and autograd needs the warm-up to have run on the same one."""
+    return torch.cuda.Stream()
+
+
+@functools.cache
+def _pool_owner() -> torch.cuda.CUDAGraph:
+    """Graphs share its memory pool, which spares each capture its own trips to the driver."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.zeros(1, device="cuda")
+    return graph
+
+
+def graph_time(work: Work, replays: int = 9) -> float:
+    """The median GPU time of `work`, replayed as a CUDA graph so that the host plays no part."""
+    graph, pool = torch.cuda.CUDAGraph(), _pool_owner().pool()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(timing_stream()):
+        work()
+        graph.capture_begin(pool)
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+        for event in events:
+            graph.replay()
+            event.record()
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+
+
+def wall_times(works: Mapping[str, tuple[Scope, Work]], rounds: int = 9) -> dict[str, float]:
+    """Median wall time of each work in its scope. They take turns, because the host's speed drifts."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, (scope, work) in works.items():
+            with scope():
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                work()
+                torch.cuda.synchronize()
+                times[name].append(1e6 * (time.perf_counter() - start))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def warm_then_measure(warm: Callable[[Any], Work], items: Sequence[Any], jobs: int) -> list[Any]:
+    """Compile in `jobs` processes side by side, then measure with one process at a time.
+
+    `warm(item)` compiles all that the item needs and returns the work that measures it.
+    """
+    spawn, jobs = multiprocessing.get_context("spawn"), min(jobs, len(items))
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(jobs)]
+        pinned = list(zip(itertools.cycle(workers), enumerate(items)))
+        warming = [worker.submit(_warm, warm, index, item) for worker, (index, item) in pinned]
+        for done, future in enumerate(as_completed(warming), 1):
+            future.result()
+            print(f"compiled {done}/{len(items)}", end="\r", file=sys.stderr, flush=True)
+        results = []
+        for worker, (index, _) in pinned:
+            results.append(worker.submit(_measure, index).result())
+            print(f"measured {index + 1}/{len(items)}", end="\r", file=sys.stderr, flush=True)
+    print(file=sys.stderr)
+    return results
+
+
+_warmed: dict[int, Work] = {}
+
+
+def _warm(warm: Callable[[Any], Work], index: int, item: Any) -> None:
+    _warmed[index] = warm(item)
+    torch.cuda.empty_cache()
+
+
+def _measure(index: int) -> Any:
+    result = _warmed.pop(index)()
+    _pool_owner.cache_clear()
+    torch.cuda.empty_cache()
+    return result
+
+
+def environment() -> dict[str, str]:
+    triton = importlib.metadata.version("triton")
+    return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton}

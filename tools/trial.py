@@ -1,0 +1,198 @@
+"""One forward and backward call, checked against fp64. The tests and the stress tool share it."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import normops
+from normops.engine import calls, plan
+from normops.engine.plan import Choice
+
+from . import reference
+from .memory import arrange, guarded
+
+STOCK_MARGIN = 1.5
+ULPS = 4
+SLOPE = 0.2
+
+Results = dict[str, Tensor]
+
+
+@contextlib.contextmanager
+def forced(choice: Choice | None) -> Iterator[None]:
+    """Put `choice` in the planner's place, so that a tiny tensor can reach any schedule."""
+    with mock.patch.object(plan, "choose", return_value=choice) if choice else contextlib.nullcontext():
+        calls.forget()
+        try:
+            yield
+        finally:
+            calls.forget()
+
+
+def assert_accurate(name: str, ours: Tensor, exact: Tensor, stock: Tensor, scale: float = 0.0) -> None:
+    """At most STOCK_MARGIN times stock's error, or ULPS units in the last place of the largest value.
+
+    `scale` stands in for the largest value where terms of that size may have cancelled.
+    """
+    error, stock_error = ((t.double() - exact).abs().max().item() for t in (ours, stock))
+    unit = torch.finfo(ours.dtype).eps * max(exact.abs().max().item(), scale)
+    limit = max(ULPS * unit, STOCK_MARGIN * stock_error if math.isfinite(stock_error) else 0.0)
+    if not error <= limit:
+        raise AssertionError(f"{name} is off by {error:.3g}; stock by {stock_error:.3g}; ulp {unit:.3g}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    op: str  # "group", "batch" or "instance"
+    shape: tuple[int, ...]
+    groups: int | None = None
+    dtype: torch.dtype = torch.float32
+    layout: str = "first"
+    dy_layout: str | None = None  # None: the output's
+    route: str = "default"  # or "keep_layout", or "functional"
+    parameters: str = "both"  # or "weight", "bias", "none" or "per_sample"
+    parameter_dtype: torch.dtype | None = None  # None: the input's
+    buffer_dtype: torch.dtype | None = None  # None: the parameters'
+    running: bool = True  # whether BatchNorm and InstanceNorm have buffers
+    training: bool = True
+    input_gradient: bool = True
+    activation: str | None = None
+    residual: str | None = None  # its layout
+    residual_dtype: torch.dtype | None = None
+    mean: float = 3.0
+    eps: float = 1e-5
+    momentum: float = 0.1
+    choice: Choice | None = None
+    seed: int = 0
+
+    def __repr__(self) -> str:
+        fields = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
+        return f"Trial({', '.join(f'{f.name}={v!r}' for f, v in fields if v != f.default)})"
+
+    def inputs(self, device: str) -> Results:
+        generator = torch.Generator(device).manual_seed(self.seed)
+
+        def random(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device=device, dtype=torch.float64)
+
+        channels, parameter_dtype = self.shape[1], self.parameter_dtype or self.dtype
+        noise, centres = random(*self.shape), self.mean + random(channels)
+        x = noise + reference.along_channels(centres, noise)
+        tensors = {"x": arrange(x.to(self.dtype), self.layout), "dy": random(*self.shape).to(self.dtype)}
+        for name in ("weight", "bias"):
+            if self.parameters in (name, "both", "per_sample"):
+                shape = self.shape[:2] if self.parameters == "per_sample" else (channels,)
+                tensors[name] = random(*shape).to(parameter_dtype)
+        if self.op != "group" and self.running:
+            buffer_dtype = self.buffer_dtype or parameter_dtype
+            tensors["running_mean"] = (centres + random(channels) / 4).to(buffer_dtype)
+            tensors["running_var"] = (random(channels).square() + 0.5).to(buffer_dtype)
+        if self.residual:
+            residual = random(*self.shape).to(self.residual_dtype or self.dtype)
+            tensors["residual"] = arrange(residual, self.residual)
+        return tensors
+
+    def check(self, device: str, **replaced: Tensor) -> Results:
+        """Raises AssertionError unless our kernels ran and were right. Returns their results."""
+        tensors = self.inputs(device) | replaced
+        if self.activation:
+            with torch.no_grad():
+                near = reference.near_kink(self._exact_sum(tensors), self.activation)
+            tensors["dy"] = tensors["dy"].masked_fill(near, 0)
+        if self.dy_layout:
+            tensors["dy"] = arrange(tensors["dy"], self.dy_layout)
+        before = {name: t.clone() for name, t in tensors.items()}
+
+        with normops.disabled():
+            exact, stock = self.exact_results(tensors), self.stock_results(tensors)
+        normops.reset_stats()
+        scope = normops.enabled(device=device, keep_layout=self.route == "keep_layout")
+        with scope, forced(self.choice), guarded():
+            ours = self._results(self._ours, tensors)
+
+        usage = {op: counts for op, counts in normops.stats().items() if counts != normops.OpStats()}
+        differentiates = bool({"dx", "dweight", "dbias"} & ours.keys()) or bool(self.activation and self.residual)
+        assert usage == {f"{self.op}_norm": normops.OpStats(1, int(differentiates))}, usage
+        assert all(torch.equal(tensors[name], old) for name, old in before.items()), "an input changed"
+        for name, result in ours.items():
+            assert (result.shape, result.dtype) == (stock[name].shape, stock[name].dtype), name
+            assert_accurate(name, result, exact[name], stock[name], self.scale(name))
+        if self.route == "default":
+            assert ours["y"].stride() == stock["y"].stride(), (ours["y"].stride(), stock["y"].stride())
+        return ours
+
+    def exact_results(self, tensors: Results) -> Results:
+        return self._results(self._exact, {name: t.double() for name, t in tensors.items()})
+
+    def stock_results(self, tensors: Results) -> Results:
+        return self._results(self._stock, tensors)
+
+    def scale(self, name: str) -> float:
+        """A parameter's gradient is a sum of terms near 1, however small it turns out."""
+        terms = math.prod(self.shape[2:]) * (1 if self.parameters == "per_sample" else self.shape[0])
+        return math.sqrt(terms) if name in ("dweight", "dbias") else 0.0
+
+    def _results(self, function: Any, tensors: Results) -> Results:
+        names = ["x"] * self.input_gradient + ["weight", "bias", "residual"]
+        leaves = {name: tensors[name].detach().requires_grad_() for name in names if name in tensors}
+        buffers = {name: _like(t) for name, t in tensors.items() if name.startswith("running")}
+        y = function(tensors | leaves | buffers)
+        dy = tensors["dy"] if self.dy_layout else torch.empty_like(y).copy_(tensors["dy"])
+        gradients = torch.autograd.grad(y, list(leaves.values()), dy) if leaves else ()
+        named = {f"d{name}": t for name, t in zip(leaves, gradients, strict=True)}
+        return {"y": y.detach()} | buffers | named
+
+    def _exact_sum(self, t: Results) -> Tensor:
+        frozen = () if self.training else (t["running_mean"], t["running_var"])
+        z = reference.norm(self.op, t["x"], self.groups, t.get("weight"), t.get("bias"), frozen, self.eps)
+        return z + t["residual"] if self.residual else z
+
+    def _exact(self, t: Results) -> Tensor:
+        if self.training and "running_mean" in t:
+            buffers = t["running_mean"], t["running_var"]
+            updated = reference.running_statistics(self.op, t["x"], buffers, self.momentum)
+            torch._foreach_copy_(buffers, updated)
+        return reference.activate(self._exact_sum(t), self.activation, SLOPE)
+
+    def call(self, library: Any, t: Results, **fusion: Any) -> Tensor:
+        affine = t.get("weight"), t.get("bias")
+        if self.op == "group":
+            return library.group_norm(t["x"], self.groups, *affine, self.eps, **fusion)
+        function = library.batch_norm if self.op == "batch" else library.instance_norm
+        running = t.get("running_mean"), t.get("running_var")
+        return function(t["x"], *running, *affine, self.training, self.momentum, self.eps, **fusion)
+
+    def _ours(self, t: Results) -> Tensor:
+        if self.route != "functional":
+            return self.call(F, t)
+        fusion = {"activation": self.activation, "negative_slope": SLOPE, "residual": t.get("residual")}
+        return self.call(normops.functional, t, **fusion)
+
+    def _stock(self, t: Results) -> Tensor:
+        if self.route != "functional":
+            if self.parameters == "bias":  # some stock kernels fail without a weight
+                t = t | {"weight": torch.ones_like(t["bias"])}
+            return self.call(F, t)
+        # Stock has no fused op, so it gets the benefit of fp32 between its steps.
+        wide = {name: v.to(torch.promote_types(self.dtype, torch.float32)) for name, v in t.items()}
+        weight, bias = wide.pop("weight", None), wide.pop("bias", None)
+        z = self.call(F, wide | {"x": wide["x"].contiguous()})
+        z = z if weight is None else z * reference.along_channels(weight, z)
+        z = z if bias is None else z + reference.along_channels(bias, z)
+        z = z + wide["residual"] if self.residual else z
+        for name in t.keys() & {"running_mean", "running_var"}:
+            t[name].data.copy_(wide[name])
+        return reference.activate(z, self.activation, SLOPE).to(self.dtype)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    """A copy that keeps even strides with gaps."""
+    empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return empty.copy_(tensor)
