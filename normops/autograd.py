@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import formula, gate
 from .engine import calls
-from .engine.layout import Signature, sign
+from .engine.calls import Signatures
 from .engine.run import Call
 from .kernels.arguments import Scalars
 from .usage import counters
@@ -61,7 +61,7 @@ class Normalize(torch.autograd.Function):
             gradients = _by_formula(call, dy, saved, wanted, scalars)
         else:
             tensors = dy, *saved
-            gradients = _backward_call(call, wanted, *map(sign, tensors))(tensors, scalars)
+            gradients = _backward_call(tensors, call, wanted)(tensors, scalars)
             counters[op].backward += 1
         return *gradients[:3], dy if passes_through else gradients[3], None
 
@@ -71,7 +71,7 @@ _apply = super(torch.autograd.Function, Normalize).apply
 
 
 @calls.cached
-def _backward_call(forward: Call, wanted: tuple[bool, ...], *tensors: Signature | None) -> Call:
+def _backward_call(tensors: Signatures, forward: Call, wanted: tuple[bool, ...]) -> Call:
     parameters = forward.signatures.get("weight"), forward.signatures.get("bias")
     strides = forward.signatures["out"].strides
     inputs = dict(zip(calls.SAVED, tensors, strict=True))

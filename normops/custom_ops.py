@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import formula
 from .engine import calls, layout
-from .engine.layout import sign
+from .engine.calls import Signatures
 from .engine.run import Call, Norm, accumulation_type
 from .usage import counters
 
@@ -37,20 +37,22 @@ def norm(
     """
     tensors = x, weight, bias, residual, running_mean, running_var
     kind = Norm.of(op, groups, running_mean is None, activation)
-    outputs = _forward_call(kind, tracks, dtype, *map(sign, tensors))(tensors, (eps, 0.0, negative_slope))
+    outputs = _forward_call(tensors, kind, tracks, dtype)(tensors, (eps, 0.0, negative_slope))
     counters[op].forward += 1
     return _filled(outputs, outputs[1])
 
 
 @calls.cached
-def _forward_call(kind: Norm, tracks: bool, dtype: torch.dtype, x: Any, *others: Any) -> Call:
-    names = "weight", "bias", "residual", "running_mean", "running_var"
-    inputs = {"x": x} | {name: t for name, t in zip(names, others, strict=True)}
+def _forward_call(tensors: Signatures, kind: Norm, tracks: bool, dtype: torch.dtype) -> Call:
+    names = "x", "weight", "bias", "residual", "running_mean", "running_var"
+    x, inputs = tensors[0], dict(zip(names, tensors, strict=True))
     statistic = calls.dense(calls.statistics_shape(kind, x.shape), accumulation_type(x.dtype), x)
     term = calls.dense(x.shape[1:2], statistic.dtype, x) if tracks else None
     out = x._replace(strides=layout.preserved(x), dtype=dtype)
     outputs = {"out": out, "mean": statistic, "rstd": statistic}
-    return Call(kind, inputs, outputs | ({"running_mean": term, "running_var": term} if tracks else {}))
+    return Call(
+        kind, inputs, outputs | ({"running_mean": term, "running_var": term} if tracks else {})
+    )
 
 
 def _filled(outputs: tuple[Any, ...], like: Tensor, length: int = 5) -> Any:
@@ -85,20 +87,22 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the gradients of x, weight, bias and residual."""
     tensors = dy, x, weight, bias, residual, mean, rstd
-    call = _backward_call(Norm.of(op, groups, training, activation), tuple(wanted), *map(sign, tensors))
+    call = _backward_call(tensors, Norm.of(op, groups, training, activation), *wanted)
     gradients = call(tensors, (0.0, 0.0, negative_slope))
     counters[op].backward += 1
     return _filled(gradients, mean, 4)
 
 
 @calls.cached
-def _backward_call(kind: Norm, wanted: tuple[bool, ...], *tensors: Any) -> Call:
+def _backward_call(tensors: Signatures, kind: Norm, *wanted: bool) -> Call:
     inputs = dict(zip(calls.SAVED, tensors, strict=True))
     return calls.backward(kind, layout.preserved(inputs["x"]), wanted, tensors[2:4], **inputs)
 
 
 @norm_backward.register_fake
-def _(dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mean: Tensor, *args: Any) -> Any:
+def _(
+    dy: Tensor, x: Tensor, weight: Any, bias: Any, residual: Any, mean: Tensor, *args: Any
+) -> Any:
     gradients = (
         torch.empty_like(x),
         None if weight is None else weight.new_empty(weight.shape),

@@ -69,7 +69,9 @@ def instance_norm(
 ) -> Tensor:
     """`torch.nn.functional.instance_norm`, fused."""
     _check(input, activation, residual)
-    layer = fused.Layer("instance_norm", 0, use_input_stats, momentum, eps, activation, negative_slope)
+    layer = fused.Layer(
+        "instance_norm", 0, use_input_stats, momentum, eps, activation, negative_slope
+    )
     return fused.run(layer, input, weight, bias, running_mean, running_var, residual)
 
 
@@ -82,6 +84,8 @@ def _check(x: Tensor, activation: str | None, residual: Tensor | None) -> None:
             f"residual must have the input's shape {tuple(x.shape)}, not {tuple(residual.shape)}"
         )
     if residual.device != x.device:
-        raise ValueError(f"residual must be on the input's device {x.device}, not {residual.device}")
+        raise ValueError(
+            f"residual must be on the input's device {x.device}, not {residual.device}"
+        )
     if not residual.is_floating_point():
         raise TypeError(f"residual must have a floating-point dtype, not {residual.dtype}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import custom_ops, formula, gate, switch
 from .autograd import normalize
 from .engine import calls, layout
-from .engine.layout import sign
+from .engine.calls import Signatures
 from .engine.run import Call, Norm, accumulation_type
 from .usage import count_fallback
 
@@ -42,7 +42,9 @@ def fits(op: str, groups: int, training: bool, x: Any, *others: Any) -> bool:
     if len(x.shape) < 2 or any(t.device != x.device for t in present):
         return False
     wide = accumulation_type(x.dtype)
-    if any(t.dtype not in calls.FLOATS or accumulation_type(t.dtype) != wide for t in [x, *present]):
+    if any(
+        t.dtype not in calls.FLOATS or accumulation_type(t.dtype) != wide for t in [x, *present]
+    ):
         return False
     if op == "group_norm":
         shaped = calls.are_vectors(x, present) or all(t.shape == x.shape[:2] for t in present)
@@ -68,17 +70,18 @@ def run(layer: Layer, x: Tensor, *others: Any) -> Tensor:
             return traced(layer, x.dtype, x, *parameters, residual)
     elif gate.admits_tensors(x, *others):
         tensors = x, *parameters, residual
-        call = _prepare(layer.op, layer.groups, layer.training, layer.activation, *map(sign, tensors))
+        call = _prepare(tensors, layer.op, layer.groups, layer.training, layer.activation)
         if not isinstance(call, str):
-            return normalize(layer.op, call, tensors, (layer.eps, layer.momentum, layer.negative_slope))
+            return normalize(
+                layer.op, call, tensors, (layer.eps, layer.momentum, layer.negative_slope)
+            )
         count_fallback(layer.op, call)
     return _by_stock(layer, x, *others)
 
 
 @calls.cached
-def _prepare(
-    op: str, groups: int, training: bool, activation: str | None, x: Any, *others: Any
-) -> Call | str:
+def _prepare(tensors: Signatures, op: str, groups: int, training: bool, activation: str | None) -> Call | str:
+    x, *others = tensors
     if reason := calls.refusal(x, *others):
         return reason
     if not fits(op, groups, training, x, *others[:4]):
@@ -96,7 +99,9 @@ def traced(layer: Layer, dtype: torch.dtype, x: Tensor, *others: Any) -> Tensor:
         layer.eps, layer.negative_slope, tracks, dtype,
     )  # fmt: skip
     if tracks:
-        running_mean.copy_((1 - layer.momentum) * running_mean.to(mean.dtype) + layer.momentum * mean)
+        running_mean.copy_(
+            (1 - layer.momentum) * running_mean.to(mean.dtype) + layer.momentum * mean
+        )
         running_var.copy_((1 - layer.momentum) * running_var.to(var.dtype) + layer.momentum * var)
     return y
 

@@ -26,7 +26,10 @@ SCHEDULES = {
     "resident": Choice("whole", Tile(warps=4, vectors=8, line=32, window=16)),
     "looped": Choice("whole", TINY),
     "pair": Choice("pair", TINY, steps=2),
-    "split": Choice("split", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)),
+    "split": Choice(
+        "split", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)
+    ),
+    "columns": Choice("split", TINY, steps=2, columns=True),
     "lagged": Choice("lagged", TINY, steps=2),
 }
 
@@ -64,9 +67,13 @@ def usage():
 
 def python(*args, **environment):
     """Run a fresh interpreter. An environment variable that is None is removed."""
-    merged = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    merged = {
+        name: value for name, value in (os.environ | environment).items() if value is not None
+    }
     command = [sys.executable, *args]
-    return subprocess.run(command, cwd=ROOT, env=merged, capture_output=True, text=True, timeout=600)
+    return subprocess.run(
+        command, cwd=ROOT, env=merged, capture_output=True, text=True, timeout=600
+    )
 
 
 def output_of(*args, **environment):

@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,6 +10,34 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tuned_interpreter():
+    """The interpreter patches `triton.language` anew on every call of a step. Once a launch will do."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    def sum_as_a_tree(self, tensor):
+        # As a GPU does. NumPy adds pairwise only along a contiguous axis, and in series otherwise.
+        total = np.moveaxis(tensor.handle.data, self.axis, -1).copy().sum(-1)
+        return self.to_tensor(np.expand_dims(total, self.axis) if self.keep_dims else total, tensor.dtype)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        monkeypatch.setattr(interpreter.ReduceOps, "sum", sum_as_a_tree)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -75,7 +75,9 @@ def main(rank, directory):
     if ON_GPU:
         torch.cuda.set_device(0)
         layouts = torch.contiguous_format, torch.channels_last
-        checks += [(sync_batch_norm, sizes, layout) for sizes in ([3, 0], [2, 5]) for layout in layouts]
+        checks += [
+            (sync_batch_norm, sizes, layout) for sizes in ([3, 0], [2, 5]) for layout in layouts
+        ]
         checks.append((fsdp,))
     for check, *args in checks:
         torch.manual_seed(0)

@@ -20,7 +20,9 @@ class Block(nn.Module):
     def __init__(self, body, dtype=F64):
         super().__init__()
         self.body, self.conv = body, nn.Conv2d(4, 4, 1).to(memory_format=torch.channels_last)
-        self.gn, self.bn, self.other, self.inorm = map(layer, ["group", "batch", "batch", "instance"])
+        self.gn, self.bn, self.other, self.inorm = map(
+            layer, ["group", "batch", "batch", "instance"]
+        )
         self.relu, self.leaky, self.relu6 = nn.ReLU(True), nn.LeakyReLU(0.2, True), nn.ReLU6()
         self.to(DEVICE, dtype)
 
@@ -29,7 +31,7 @@ class Block(nn.Module):
 
 
 def resnet(m, x):
-    y = m.bn(x)
+    y = m.bn(x.sin())
     y += m.other(m.conv(x))
     return m.relu(y)
 
@@ -103,7 +105,9 @@ def recording(found):
 def results(module, function, x, differentiate=True):
     y = function(x)
     inputs = [x, *module.parameters()]
-    gradients = torch.autograd.grad(y.sin().sum(), inputs, allow_unused=True) if differentiate else ()
+    gradients = (
+        torch.autograd.grad(y.sin().sum(), inputs, allow_unused=True) if differentiate else ()
+    )
     return y, y.stride(), gradients, module.state_dict()
 
 
@@ -168,6 +172,8 @@ def test_found_by_name():
         assert 'normops = "normops.compiler:backend"' in (ROOT / "pyproject.toml").read_text()
         pytest.skip("entry points exist only once the package is installed")
     with enabled(ops=[]):
-        y = torch.compile(lambda x: F.silu(F.group_norm(x, 2)), backend="normops")(x := randn(2, 4, 6))
+        y = torch.compile(lambda x: F.silu(F.group_norm(x, 2)), backend="normops")(
+            x := randn(2, 4, 6)
+        )
     torch.testing.assert_close(y, F.silu(F.group_norm(x, 2)))
     assert usage() == {"group": (1, 0, {})}

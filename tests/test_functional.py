@@ -36,7 +36,9 @@ def fused(op, activation="silu"):
 
 
 def unfused(op):
-    return lambda x, weight, bias, residual, *rest: F.silu(call(F, op, x, weight, bias, *rest) + residual)
+    return lambda x, weight, bias, residual, *rest: F.silu(
+        call(F, op, x, weight, bias, *rest) + residual
+    )
 
 
 def with_gradients(function, inputs, *rest):
@@ -57,7 +59,9 @@ def test_residual_of_another_dtype_and_layout(op, activation, layout, dtype):
 
 @pytest.mark.parametrize("op", ["batch", "instance"])
 def test_frozen_statistics(op):
-    Trial(op, (2, 4, 12), route="functional", training=False, activation="silu", residual="first").check(DEVICE)
+    Trial(
+        op, (2, 4, 12), route="functional", training=False, activation="silu", residual="first"
+    ).check(DEVICE)
 
 
 @pytest.mark.parametrize("per_sample", ["weight", "bias"])
@@ -96,7 +100,9 @@ def test_autocast_keeps_the_dtype(op):
     x, weight, bias, residual = leaves(dtype=torch.float32)
     with enabled(), torch.autocast(DEVICE, torch.bfloat16):
         y, gradients = with_gradients(fused(op), [x.bfloat16(), weight, bias, residual])
-    torch.testing.assert_close(y, unfused(op)(x.bfloat16().float(), weight, bias, residual).bfloat16())
+    torch.testing.assert_close(
+        y, unfused(op)(x.bfloat16().float(), weight, bias, residual).bfloat16()
+    )
     assert [t.dtype for t in gradients] == [torch.bfloat16] + [torch.float32] * 3
     assert usage() == {op: (1, 1, {})}
 
@@ -148,12 +154,28 @@ def test_fullgraph_compile(op, backend, training):
 def test_opcheck(op, layout):
     x, weight, bias, residual = leaves(layout, torch.float32)
     name, groups, ops = f"{op}_norm", 2 * (op == "group"), torch.ops.normops
-    args = x, weight, bias, residual, None, None, name, groups, "silu", 1e-5, 0.0, not groups, x.dtype
+    args = (
+        x,
+        weight,
+        bias,
+        residual,
+        None,
+        None,
+        name,
+        groups,
+        "silu",
+        1e-5,
+        0.0,
+        not groups,
+        x.dtype,
+    )
     torch.library.opcheck(ops.norm.default, args)
     _, mean, rstd, *_ = ops.norm(*args)
     tensors = [t.detach() for t in (randn(*x.shape), x, weight, bias, residual, mean, rstd)]
     wanted = [True, False, True, True]
-    torch.library.opcheck(ops.norm_backward.default, (*tensors, name, groups, True, "silu", 0.0, wanted))
+    torch.library.opcheck(
+        ops.norm_backward.default, (*tensors, name, groups, True, "silu", 0.0, wanted)
+    )
     assert min(usage()[op][:2]) > 0
 
 
@@ -163,7 +185,10 @@ def test_messages():
         with pytest.raises((ValueError, TypeError)) as caught:
             functional.group_norm(x, 2, **fusion)
         messages.append(f"{caught.typename}: {caught.value}")
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline("\n".join(messages), """\
+ValueError: unknown activation 'swish': choose from silu, relu, relu6, leaky_relu, gelu, hardswish, mish
+ValueError: residual must have the input's shape (2, 4, 3), not (2, 4, 1)
+TypeError: residual must have a floating-point dtype, not torch.int64""")
 
 
 def test_bad_arguments_raise_stocks_error_and_keep_the_buffers():

@@ -19,6 +19,8 @@ def test_self_check_fails_when_no_kernel_ran(monkeypatch, capsys):
 
 def test_self_check_fails_on_a_disagreement(monkeypatch, capsys):
     right = Call.__call__
-    monkeypatch.setattr(Call, "__call__", lambda call, inputs, _=None: right(call, inputs, (0.01, 0.1, 0.0)))
+    monkeypatch.setattr(
+        Call, "__call__", lambda call, inputs, _=None: right(call, inputs, (0.01, 0.1, 0.0))
+    )
     assert self_check.main() == 1
     assert "disagrees" in capsys.readouterr().err

@@ -23,7 +23,9 @@ def relabel(tensor, device):
     if tensor.device == device:
         return tensor
     owners.append(storage := tensor.untyped_storage())
-    storage = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
+    storage = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), device, storage.nbytes()
+    )
     if device == TOY:
         alias = torch._C._acc.create_empty_tensor((0,), tensor.dtype)
     else:
@@ -54,7 +56,11 @@ everything, library = torch.library.Library("_", "IMPL"), torch.library.Library(
 everything.fallback(fallback, "PrivateUse1")
 library.impl("_copy_from", copy_from, "PrivateUse1")
 for view in (aten.view, aten.as_strided, aten._reshape_alias):
-    library.impl(view.default, lambda *args, view=view: view.default.redispatch(CPU_KEY, *args), "PrivateUse1")
+    library.impl(
+        view.default,
+        lambda *args, view=view: view.default.redispatch(CPU_KEY, *args),
+        "PrivateUse1",
+    )
 
 # A vendor's Triton backend takes its own tensors. The interpreter needs them labelled as the CPU's.
 stages, run_stage = [], launch.run_stage
@@ -76,7 +82,11 @@ def results(module, x, dy):
 def main():
     x, dy = torch.randn(2, 2, 4, 3, 5, dtype=torch.float64) + 2
     normops.enable(device="toy", keep_layout=True, keep_dtype=True)
-    modules = nn.GroupNorm(2, 4), nn.BatchNorm2d(4), nn.InstanceNorm2d(4, affine=True, track_running_stats=True)
+    modules = (
+        nn.GroupNorm(2, 4),
+        nn.BatchNorm2d(4),
+        nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
+    )
     for module in modules:
         ours = results(copy.deepcopy(module.double()).to(TOY), x.detach().to(TOY), dy.to(TOY))
         assert all(tensor.device == TOY for tensor in ours)

@@ -17,7 +17,15 @@ import normops
 from . import reference, tables
 from .cases import Case, add_filters, select
 from .memory import arrange
-from .timing import Scope, Work, environment, graph_time, timing_stream, wall_times, warm_then_measure
+from .timing import (
+    Scope,
+    Work,
+    environment,
+    graph_time,
+    timing_stream,
+    wall_times,
+    warm_then_measure,
+)
 
 IMPLEMENTATIONS = ("stock", "compile", "normops", "options")
 
@@ -39,7 +47,12 @@ class LoneSyncBatchNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         *saved, counts = ctx.saved_tensors
         *sums, dweight, dbias = torch.batch_norm_backward_reduce(dy, *saved, True, True, True)
-        return torch.batch_norm_backward_elemt(dy, *saved, *sums, counts), dweight, dbias, *[None] * 4
+        return (
+            torch.batch_norm_backward_elemt(dy, *saved, *sums, counts),
+            dweight,
+            dbias,
+            *[None] * 4,
+        )
 
 
 class Layer:
@@ -74,16 +87,24 @@ class Layer:
         if name == "stock":
             return contextlib.nullcontext, self.stock
         if name == "compile":
-            return contextlib.nullcontext, torch.compile(self.stock_in_layout, dynamic=False, fullgraph=True)
+            return contextlib.nullcontext, torch.compile(
+                self.stock_in_layout, dynamic=False, fullgraph=True
+            )
         if self.activation:
-            return contextlib.nullcontext, lambda x: self.norm(normops.functional, x, activation=self.activation)
+            return contextlib.nullcontext, lambda x: self.norm(
+                normops.functional, x, activation=self.activation
+            )
         both = name == "options"
         keep_layout = both or self.case.channels_last
-        return functools.partial(normops.enabled, keep_layout=keep_layout, keep_dtype=both), self.stock
+        return functools.partial(
+            normops.enabled, keep_layout=keep_layout, keep_dtype=both
+        ), self.stock
 
     def gradient_like(self, y: Tensor, values: Tensor) -> Tensor:
         layout = self.case.layout.partition("+")[2]
-        return torch.empty_like(y).copy_(values) if layout in ("", "same") else arrange(values, layout)
+        return (
+            torch.empty_like(y).copy_(values) if layout in ("", "same") else arrange(values, layout)
+        )
 
     def step(self, function: Any, xs: list[Tensor], dys: list[Tensor]) -> list[Any]:
         ys = [function(x) for x in xs]
@@ -156,12 +177,19 @@ def main() -> None:
         "--form", nargs="+", default=["plain"],
         help="plain, sync (SyncBatchNorm's ops), or an activation to fuse, such as silu",
     )  # fmt: skip
-    parser.add_argument("--eager", action="store_true", help="also measure wall time without a graph")
+    parser.add_argument(
+        "--eager", action="store_true", help="also measure wall time without a graph"
+    )
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--jobs", type=int, default=12, help="processes that compile side by side")
     args = parser.parse_args()
     items = [
-        (case, form, [name for name in args.impl if _applies(name, form)], args.eager and form == "plain")
+        (
+            case,
+            form,
+            [name for name in args.impl if _applies(name, form)],
+            args.eager and form == "plain",
+        )
         for form in args.form
         for case in select(args)
         if form != "sync" or (case.op == "batch" and case.training)

@@ -24,14 +24,18 @@ def arrange(values: Tensor, layout: str) -> Tensor:
         wider = values.new_full((*values.shape[:-1], 2 * values.shape[-1]), torch.nan)
         return wider[..., ::2].copy_(values)
     if layout == "offset":
-        return values.new_full((values.numel() + 1,), torch.nan)[1:].view(values.shape).copy_(values)
+        return (
+            values.new_full((values.numel() + 1,), torch.nan)[1:].view(values.shape).copy_(values)
+        )
     order = {
         "first": dims,
         "last": [0, *dims[2:], 1],
         "video": [0, *dims[2:3], 1, *dims[3:]],
         "reversed": dims[::-1],
     }[layout]
-    return torch.empty_permuted(values.shape, order, dtype=values.dtype, device=values.device).copy_(values)
+    return torch.empty_permuted(
+        values.shape, order, dtype=values.dtype, device=values.device
+    ).copy_(values)
 
 
 @contextlib.contextmanager
@@ -44,7 +48,9 @@ def guarded() -> Iterator[None]:
             size = torch.Size(shape).numel() * dtype.itemsize + 2 * GUARD_BYTES
             blocks.append(torch.full((size,), POISON, dtype=torch.uint8, device=device))
             tensor = torch.empty(0, dtype=dtype, device=device)
-            return tensor.set_(blocks[-1].untyped_storage(), GUARD_BYTES // dtype.itemsize, shape, strides)
+            return tensor.set_(
+                blocks[-1].untyped_storage(), GUARD_BYTES // dtype.itemsize, shape, strides
+            )
 
         return empty
 

@@ -40,7 +40,9 @@ STEPS = {
     "dynunet/first": Step(networks.dynunet, (2, 4, 128, 128, 128), FP16),
     "dynunet/last": Step(networks.dynunet, (2, 4, 128, 128, 128), FP16, True),
     "segresnet/first": Step(networks.segresnet, (1, 4, 224, 224, 144), FP16),
-    "resnet50-gn/last": Step(functools.partial(networks.resnet50, 32), (128, 3, 224, 224), BF16, True),
+    "resnet50-gn/last": Step(
+        functools.partial(networks.resnet50, 32), (128, 3, 224, 224), BF16, True
+    ),
     "resnet50-fp16/first": Step(networks.resnet50, (256, 3, 224, 224), FP16),
     "resnet50-bf16/last": Step(networks.resnet50, (256, 3, 224, 224), BF16, True),
     "resnet50-fp16/last": Step(networks.resnet50, (256, 3, 224, 224), FP16, True),
@@ -113,7 +115,9 @@ def measure(name: str, works: dict[str, tuple[Scope, Work]]) -> dict[str, Any]:
         "step": name,
         "ms": {mode: us / 1e3 for mode, us in wall_times(works, 11).items()},
         "peak_mib": peaks,
-        "difference": {mode: ((y - first).norm() / first.norm()).item() for mode, y in outputs.items()},
+        "difference": {
+            mode: ((y - first).norm() / first.norm()).item() for mode, y in outputs.items()
+        },
         "stats": usage,
     }
 

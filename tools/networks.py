@@ -11,7 +11,10 @@ import normops
 def vae_decoder() -> nn.Module:
     from diffusers import AutoencoderKL
 
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    blocks = {
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+    }
     vae = AutoencoderKL(**blocks, block_out_channels=[128, 256, 512, 512], layers_per_block=2)
     return nn.Sequential(vae.post_quant_conv, vae.decoder)
 
@@ -25,7 +28,9 @@ def fuse_silu(model: nn.Module) -> None:
                 setattr(block, activation, nn.Identity())
                 for name in names:
                     old = getattr(block, name)
-                    new = normops.nn.GroupNorm(old.num_groups, old.num_channels, old.eps, activation="silu")
+                    new = normops.nn.GroupNorm(
+                        old.num_groups, old.num_channels, old.eps, activation="silu"
+                    )
                     new.weight, new.bias = old.weight, old.bias
                     setattr(block, name, new)
 

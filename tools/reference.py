@@ -21,7 +21,9 @@ def standardize(op: str, x: Tensor, groups: int | None, eps: float) -> Tensor:
     centred = sets - sets.mean(2, keepdim=True)
     centred = centred - centred.mean(2, keepdim=True)  # removes the first mean's rounding error
     z = centred / (centred.square().mean(2, keepdim=True) + eps).sqrt()
-    return z.reshape(x.transpose(0, 1).shape).transpose(0, 1) if op == "batch" else z.reshape(x.shape)
+    return (
+        z.reshape(x.transpose(0, 1).shape).transpose(0, 1) if op == "batch" else z.reshape(x.shape)
+    )
 
 
 def norm(

@@ -22,11 +22,13 @@ from normops.formula import ACTIVATIONS
 from .memory import LAYOUTS
 from .trial import Trial
 
+WIDTHS = (1, 2, 3, 4, 5, 8, 10, 16, 30, 60, 136)
+
 
 def draw(rng: random.Random, most_values: int) -> Trial:
     op, dtype = rng.choice(["group", "batch", "instance"]), rng.choice(FLOATS)
-    groups, width = rng.choice([1, 2, 3, 4, 8]), rng.choice([1, 2, 3, 4, 5, 8, 10, 16, 30, 60, 136])
-    samples, rank = rng.randint(1, 5), rng.randint(1, 3)
+    samples, rank, groups = rng.randint(1, 5), rng.randint(1, 3), rng.choice([1, 2, 3, 4, 8])
+    width = rng.choice([w for w in WIDTHS if w == 1 or 16 * samples * groups * w <= most_values])
     positions = max(rng.uniform(0, 1) ** 2 * most_values / (samples * groups * width), 4)
     sides = [rng.randint(2, max(round(1.3 * positions ** (1 / rank)), 4)) for _ in range(rank)]
     sides[-1] += 2 if rng.random() < 0.5 else -sides[-1] % 8
@@ -34,8 +36,15 @@ def draw(rng: random.Random, most_values: int) -> Trial:
     fused = route == "functional"
     layouts = ["first", "last"] * 4 + [layout for layout in LAYOUTS if layout != "expanded"]
     layout, training = rng.choice(layouts), op == "group" or rng.random() < 0.8
-    parameters = ["both"] * 4 + ["weight", "bias", "none"] + ["per_sample"] * (fused and op == "group")
-    tile = Tile(rng.choice([1, 2, 4, 8]), rng.choice([1, 2, 4]), rng.choice([32, 128]), rng.choice([16, 256]))
+    parameters = (
+        ["both"] * 4 + ["weight", "bias", "none"] + ["per_sample"] * (fused and op == "group")
+    )
+    tile = Tile(
+        rng.choice([1, 2, 4, 8]),
+        rng.choice([1, 2, 4]),
+        rng.choice([32, 128]),
+        rng.choice([16, 256]),
+    )
     choice = Choice(rng.choice(SCHEDULES), tile, rng.randint(1, 4))
     return Trial(
         op,
@@ -46,7 +55,9 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         dy_layout=rng.choice([None, None, *LAYOUTS]),
         route=route,
         parameters=rng.choice(parameters),
-        parameter_dtype=torch.float32 if dtype.itemsize == 2 and (fused or op != "group") and rng.random() < 0.5 else None,
+        parameter_dtype=torch.float32
+        if dtype.itemsize == 2 and (fused or op != "group") and rng.random() < 0.5
+        else None,
         running=not training or rng.random() < 0.7,
         training=training,
         input_gradient=rng.random() < 0.9,

@@ -30,56 +30,55 @@ Signatures = dict[str, Signature | None]
 def choices(problem: Problem) -> Iterator[Choice]:
     last, total = problem.channels_last, problem.samples * problem.sample_bytes
     odd = not last and problem.span * problem.itemsize % 16 and problem.span < 1024
+    window = 2**20 if odd and problem.span > 64 else 16
 
     def tiles(sizes: list[tuple[int, int]], lines: list[int]) -> list[Tile]:
-        shapes = itertools.product(sizes, lines if last else [128], [16, 2**20] if odd else [256])
-        return [Tile(*size, line, window) for size, line, window in shapes]
+        return [Tile(*size, line, window) for size in sizes for line in (lines if last else [128])]
 
     if not problem.reduces:
-        for tile, steps in itertools.product(tiles([(4, 2), (4, 4), (8, 2)], [128, 512]), [1, 4]):
+        for tile, steps in itertools.product(tiles([(4, 2), (4, 4)], [512]), [1, 2]):
             yield Choice("split", tile, steps)
         return
     held = problem.rows * max(problem.width * problem.itemsize, 32) if last else problem.set_bytes
-    if held <= 2**19 or (held <= 2**21 and total >= 64 * held):
-        sizes = [(4, 4), (4, 8), (8, 4), (8, 8), (16, 2), (16, 4), (16, 8)]
+    if held <= 2**17 or (held <= 2**19 and total >= 64 * held):
+        sizes = [(4, 4), (8, 2), (8, 4), (8, 8), (16, 2), (16, 4)]
         if held <= 2**15:
-            sizes += [(1, 4), (2, 2), (2, 4), (4, 1), (4, 2), (8, 1), (8, 2)]
-        for tile in tiles(sizes, [16, 32, 64, 128] if total < 2**24 else [32, 64, 128]):
-            yield Choice("whole", tile)
-        for tile in tiles([(8, 4), (16, 4)], [64]):
-            yield Choice("whole", tile, eviction="evict_last")
-            yield Choice("whole", tile, overlaps=False)
+            sizes = [(1, 4), (2, 4), (4, 2), (4, 4), (4, 8), (8, 2), (8, 4)]
+        for tile, ahead in itertools.product(tiles(sizes, [32, 64]), [0, 2]):
+            yield Choice("whole", tile, prefetch=ahead)
     if held < 2**14:
         return
-    all_steps = [1, 2, 4, 8] if total < 2**25 else [2, 4, 8, 16] if total < 2**27 else [4, 16, 32]
-    for steps in all_steps:
-        for tile in tiles([(4, 4), (4, 8), (8, 4)], [64, 128]):
-            yield Choice("pair", tile, steps)
-        for tile in tiles([(4, 4), (4, 8)], [128, 256]):
-            wide = dataclasses.replace(tile, vectors=4, line=256)
-            yield Choice("split", tile, steps, wide, 1)
-    for tile in tiles([(4, 4)], [128]):
-        steps = all_steps[1]
-        yield Choice("pair", tile, steps, overlaps=False)
-        yield Choice("split", tile, steps, overlaps=False)
-        yield Choice("split", tile, steps)
-        yield Choice("split", tile, steps, eviction="evict_last")
-        for other, apply_steps in itertools.product(tiles([(4, 2), (4, 4)], [256]), [1, 2, 4]):
-            yield Choice("split", tile, steps, other, apply_steps)
+    all_steps = [1, 2, 4] if total < 2**24 else [1, 2, 4, 8] if total < 2**26 else [2, 4, 8, 16, 32]
+    uneven = last and problem.width & (problem.width - 1) > 0
+    for steps, ahead in itertools.product(all_steps, [0, 2]):
+        for tile in tiles([(4, 4)], [64, 128]) + ([] if ahead else tiles([(4, 8)], [64])):
+            yield Choice("pair", tile, steps, prefetch=ahead)
+        for tile, apply_steps in itertools.product(tiles([(4, 4)], [128]), [1, 2, 4]):
+            yield Choice("split", tile, steps, tile, apply_steps, prefetch=ahead, columns=uneven)
+            if odd and problem.pooled:
+                yield Choice("split", tile, steps, tile, apply_steps, prefetch=ahead, columns=True)
+        if last and not uneven:
+            yield Choice("split", Tile(4, 4, 256), steps, Tile(4, 2, 256), 4, prefetch=ahead)
     if total >= 2**25 and (problem.sample_bytes if last else problem.set_bytes) <= 2**24:
-        lagged = itertools.product(tiles([(4, 4), (4, 8), (8, 8)], [128]), [1, 2, 4], [2**22, 10 * 2**20])
-        for tile, steps, lag in lagged:
-            yield Choice("lagged", tile, steps, lag_bytes=lag, eviction="evict_last")
+        for steps, ahead, lag in itertools.product([1, 2, 4], [0, 2], [2**21, 2**22 + 2**21]):
+            for tile in tiles([(4, 4)] if ahead or last else [(4, 4), (4, 8)], [128]):
+                yield Choice(
+                    "lagged", tile, steps, lag_bytes=lag, eviction="evict_last", prefetch=ahead
+                )
 
 
-def describe(case: Case, backward: bool, device: torch.device) -> tuple[Norm, Signatures, Signatures]:
+def describe(
+    case: Case, backward: bool, device: torch.device
+) -> tuple[Norm, Signatures, Signatures]:
     """The engine call that the overrides make for `case`."""
     norm = Norm(case.groups, case.op == "batch", "input" if case.training else "running")
     x = Signature(case.shape, case.strides, case.dtype, device)
     vector = Signature(case.shape[1:2], (1,), case.parameter_dtype, device)
     sets = case.shape[1:2] if norm.pooled else (case.shape[0], case.groups or case.shape[1])
     saved = case.dtype if case.op == "group" and not case.channels_last else torch.float32
-    statistics = dict.fromkeys(["mean", "rstd"], Signature(sets, layout.contiguous(sets), saved, device))
+    statistics = dict.fromkeys(
+        ["mean", "rstd"], Signature(sets, layout.contiguous(sets), saved, device)
+    )
     running = dict.fromkeys(["running_mean", "running_var"], vector) if norm.pooled else {}
     if not backward:
         return norm, {"x": x, "weight": vector, "bias": vector, **running}, {"out": x, **statistics}
@@ -87,7 +86,9 @@ def describe(case: Case, backward: bool, device: torch.device) -> tuple[Norm, Si
     return norm, dict(inputs), {"out": x, "dweight": vector, "dbias": vector}
 
 
-def candidates(case: Case, backward: bool, device: torch.device) -> list[tuple[Choice | None, Call]]:
+def candidates(
+    case: Case, backward: bool, device: torch.device
+) -> list[tuple[Choice | None, Call]]:
     """The planner's own call first, then one for each choice that differs in effect."""
     description = describe(case, backward, device)
     planned = Call(*description)

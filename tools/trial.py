@@ -28,7 +28,11 @@ Results = dict[str, Tensor]
 @contextlib.contextmanager
 def forced(choice: Choice | None) -> Iterator[None]:
     """Put `choice` in the planner's place, so that a tiny tensor can reach any schedule."""
-    with mock.patch.object(plan, "choose", return_value=choice) if choice else contextlib.nullcontext():
+    with (
+        mock.patch.object(plan, "choose", return_value=choice)
+        if choice
+        else contextlib.nullcontext()
+    ):
         calls.forget()
         try:
             yield
@@ -36,7 +40,9 @@ def forced(choice: Choice | None) -> Iterator[None]:
             calls.forget()
 
 
-def assert_accurate(name: str, ours: Tensor, exact: Tensor, stock: Tensor, scale: float = 0.0) -> None:
+def assert_accurate(
+    name: str, ours: Tensor, exact: Tensor, stock: Tensor, scale: float = 0.0
+) -> None:
     """At most STOCK_MARGIN times stock's error, or ULPS units in the last place of the largest value.
 
     `scale` stands in for the largest value where terms of that size may have cancelled.
@@ -45,7 +51,9 @@ def assert_accurate(name: str, ours: Tensor, exact: Tensor, stock: Tensor, scale
     unit = torch.finfo(ours.dtype).eps * max(exact.abs().max().item(), scale)
     limit = max(ULPS * unit, STOCK_MARGIN * stock_error if math.isfinite(stock_error) else 0.0)
     if not error <= limit:
-        raise AssertionError(f"{name} is off by {error:.3g}; stock by {stock_error:.3g}; ulp {unit:.3g}")
+        raise AssertionError(
+            f"{name} is off by {error:.3g}; stock by {stock_error:.3g}; ulp {unit:.3g}"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +93,10 @@ class Trial:
         channels, parameter_dtype = self.shape[1], self.parameter_dtype or self.dtype
         noise, centres = random(*self.shape), self.mean + random(channels)
         x = noise + reference.along_channels(centres, noise)
-        tensors = {"x": arrange(x.to(self.dtype), self.layout), "dy": random(*self.shape).to(self.dtype)}
+        tensors = {
+            "x": arrange(x.to(self.dtype), self.layout),
+            "dy": random(*self.shape).to(self.dtype),
+        }
         for name in ("weight", "bias"):
             if self.parameters in (name, "both", "per_sample"):
                 shape = self.shape[:2] if self.parameters == "per_sample" else (channels,)
@@ -117,15 +128,24 @@ class Trial:
         with scope, forced(self.choice), guarded():
             ours = self._results(self._ours, tensors)
 
-        usage = {op: counts for op, counts in normops.stats().items() if counts != normops.OpStats()}
-        differentiates = bool({"dx", "dweight", "dbias"} & ours.keys()) or bool(self.activation and self.residual)
+        usage = {
+            op: counts for op, counts in normops.stats().items() if counts != normops.OpStats()
+        }
+        differentiates = bool({"dx", "dweight", "dbias"} & ours.keys()) or bool(
+            self.activation and self.residual
+        )
         assert usage == {f"{self.op}_norm": normops.OpStats(1, int(differentiates))}, usage
-        assert all(torch.equal(tensors[name], old) for name, old in before.items()), "an input changed"
+        assert all(torch.equal(tensors[name], old) for name, old in before.items()), (
+            "an input changed"
+        )
         for name, result in ours.items():
             assert (result.shape, result.dtype) == (stock[name].shape, stock[name].dtype), name
             assert_accurate(name, result, exact[name], stock[name], self.scale(name))
         if self.route == "default":
-            assert ours["y"].stride() == stock["y"].stride(), (ours["y"].stride(), stock["y"].stride())
+            assert ours["y"].stride() == stock["y"].stride(), (
+                ours["y"].stride(),
+                stock["y"].stride(),
+            )
         return ours
 
     def exact_results(self, tensors: Results) -> Results:
@@ -136,12 +156,16 @@ class Trial:
 
     def scale(self, name: str) -> float:
         """A parameter's gradient is a sum of terms near 1, however small it turns out."""
-        terms = math.prod(self.shape[2:]) * (1 if self.parameters == "per_sample" else self.shape[0])
+        terms = math.prod(self.shape[2:]) * (
+            1 if self.parameters == "per_sample" else self.shape[0]
+        )
         return math.sqrt(terms) if name in ("dweight", "dbias") else 0.0
 
     def _results(self, function: Any, tensors: Results) -> Results:
         names = ["x"] * self.input_gradient + ["weight", "bias", "residual"]
-        leaves = {name: tensors[name].detach().requires_grad_() for name in names if name in tensors}
+        leaves = {
+            name: tensors[name].detach().requires_grad_() for name in names if name in tensors
+        }
         buffers = {name: _like(t) for name, t in tensors.items() if name.startswith("running")}
         y = function(tensors | leaves | buffers)
         dy = tensors["dy"] if self.dy_layout else torch.empty_like(y).copy_(tensors["dy"])
@@ -151,7 +175,9 @@ class Trial:
 
     def _exact_sum(self, t: Results) -> Tensor:
         frozen = () if self.training else (t["running_mean"], t["running_var"])
-        z = reference.norm(self.op, t["x"], self.groups, t.get("weight"), t.get("bias"), frozen, self.eps)
+        z = reference.norm(
+            self.op, t["x"], self.groups, t.get("weight"), t.get("bias"), frozen, self.eps
+        )
         return z + t["residual"] if self.residual else z
 
     def _exact(self, t: Results) -> Tensor:
@@ -172,7 +198,11 @@ class Trial:
     def _ours(self, t: Results) -> Tensor:
         if self.route != "functional":
             return self.call(F, t)
-        fusion = {"activation": self.activation, "negative_slope": SLOPE, "residual": t.get("residual")}
+        fusion = {
+            "activation": self.activation,
+            "negative_slope": SLOPE,
+            "residual": t.get("residual"),
+        }
         return self.call(normops.functional, t, **fusion)
 
     def _stock(self, t: Results) -> Tensor:
@@ -194,5 +224,7 @@ class Trial:
 
 def _like(tensor: Tensor) -> Tensor:
     """A copy that keeps even strides with gaps."""
-    empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    empty = torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+    )
     return empty.copy_(tensor)

@@ -8,9 +8,11 @@ import torch
 
 from . import layout
 from .layout import Signature, Strides
+from .problem import VECTOR_BYTES
 from .run import Call, Norm, accumulation_type
 
 T = TypeVar("T")
+Signatures = Sequence[Any]  # a Signature for each tensor, and None for each absent one
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SAVED = ("dy", "x", "weight", "bias", "residual", "mean", "rstd")  # what a fused backward reads
@@ -19,9 +21,25 @@ _caches: list[Any] = []
 
 
 def cached(prepare: Callable[..., T]) -> Callable[..., T]:
-    """For a function from signatures to a prepared call, so that a repeated call is one look-up."""
-    _caches.append(functools.lru_cache(maxsize=1024)(prepare))
-    return _caches[-1]
+    """Turn `prepare(signatures, *options)` into one look-up that takes `(tensors, *options)`."""
+
+    @functools.lru_cache(maxsize=1024)
+    def by_key(keys: tuple[Any, ...], *options: Any) -> T:
+        return prepare([key and Signature(*key) for key in keys], *options)
+
+    def look_up(tensors: Iterable[torch.Tensor | None], *options: Any) -> T:
+        # Plain tuples of Signature's fields: this line is most of a call's time on the host.
+        keys = [
+            None if t is None else (
+                t.shape, t.stride(), t.dtype, t.device,
+                address % VECTOR_BYTES == 0 if (address := t.data_ptr()) else None,
+            )
+            for t in tensors
+        ]  # fmt: skip
+        return by_key(tuple(keys), *options)
+
+    _caches.append(by_key)
+    return look_up
 
 
 def forget() -> None:
@@ -75,7 +93,9 @@ def forward(
     statistic = dense(statistics_shape(norm, x.shape), saved or accumulation_type(x.dtype), x)
     inputs = {"x": x, "weight": weight, "bias": bias, "running_mean": running_mean}
     inputs |= {"running_var": running_var, "residual": residual}
-    return Call(norm, inputs, {"out": x._replace(strides=strides), "mean": statistic, "rstd": statistic})
+    return Call(
+        norm, inputs, {"out": x._replace(strides=strides), "mean": statistic, "rstd": statistic}
+    )
 
 
 def backward(

@@ -18,15 +18,15 @@ def hardware_of(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return Hardware()
     card, nvidia = torch.cuda.get_device_properties(device), is_nvidia(device)
-    return Hardware(card.multi_processor_count, card.L2_cache_size, nvidia, nvidia and card.major >= 9)
+    return Hardware(
+        card.multi_processor_count, card.L2_cache_size, nvidia, nvidia and card.major >= 9
+    )
 
 
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
     """A function from shape, strides and dtype to a new tensor on `device`."""
 
-    def portable(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
     # Inductor's allocator skips the dispatcher, but knows only the current device.
-    quick = device.type == "cuda" and torch._C._cuda_getDevice() == device.index
-    return torch._C._dynamo.guards._empty_strided_cuda if quick else portable
+    if device.type == "cuda" and torch._C._cuda_getDevice() == device.index:
+        return torch._C._dynamo.guards._empty_strided_cuda
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)

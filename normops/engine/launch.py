@@ -21,7 +21,6 @@ DIRECT_VERSIONS = {"3.6.0"}
 _compiling = threading.Lock()
 
 
-
 def run_stage(stage: Stage, tensors: Tensors, scalars: Scalars, warmup: bool = False) -> Any:
     """Triton's ordinary launch. With `warmup` it only compiles."""
     # Other backends reject options that they do not know.

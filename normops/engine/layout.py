@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from .problem import VECTOR_BYTES
-
 Strides = tuple[int, ...]
 Order = tuple[int, ...]  # dimensions, outermost in memory first
 
@@ -20,17 +18,6 @@ class Signature(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     aligned: bool | None = True  # None: the tensor has no memory
-
-
-def sign(tensor: torch.Tensor | None) -> Signature | None:
-    if tensor is None:
-        return None
-    address = tensor.data_ptr()
-    aligned = address % VECTOR_BYTES == 0 if address else None
-    # This is on every call's path, and the generated constructor is twice as slow.
-    return tuple.__new__(
-        Signature, (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, aligned)
-    )
 
 
 def strides_in(order: Order, shape: Sequence[int]) -> Strides:
@@ -66,6 +53,8 @@ def _meta(tensor: Signature) -> torch.Tensor:
 
 def preserved(tensor: Signature) -> Strides:
     """The strides of `torch.empty_like`."""
+    if has_layout(tensor, strides_in(order_of(tensor), tensor.shape)):
+        return tensor.strides
     return torch.empty_like(_meta(tensor)).stride()
 
 

@@ -1,6 +1,6 @@
 """The planner: a pure function from a problem and a device to a schedule and its tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .problem import Hardware, Problem
 from .tiling import Tile, Tiling, ceil_div, fit
@@ -19,23 +19,31 @@ class Choice:
     apply_steps: int = 1
     lag_bytes: int = 0
     eviction: str = ""
-    overlaps: bool = True
+    prefetch: int = 0
+    columns: bool = False  # split: tile as if each channel, or each column of a span, stood alone
 
 
 @dataclass(frozen=True)
 class Plan:
+    problem: Problem  # as the kernel sees it
     schedule: str
     tiling: Tiling
     apply_tiling: Tiling
     lag: int
     eviction: str
-    overlaps: bool
+    prefetch: int
+    columns: bool
 
 
 def choose(problem: Problem, hardware: Hardware) -> Choice:
-    if problem.reduces and problem.set_bytes <= 2**15:
-        return Choice("whole", Tile(8, 4))
-    return Choice("split", Tile(4, 4), 4)
+    if not problem.reduces:
+        return Choice("split", Tile(4, 4, 512), 1)
+    last = problem.channels_last
+    held = problem.rows * max(problem.width * problem.itemsize, 32) if last else problem.set_bytes
+    if held <= 2**15:
+        return Choice("whole", Tile(4, 4, 32))
+    uneven = last and problem.width & (problem.width - 1) > 0
+    return Choice("split", Tile(4, 4), 4, Tile(4, 4), 2, columns=uneven)
 
 
 def plan(problem: Problem, hardware: Hardware) -> Plan:
@@ -43,12 +51,21 @@ def plan(problem: Problem, hardware: Hardware) -> Plan:
     schedule = choice.schedule
     if not problem.reduces or (not problem.applies and schedule != "whole"):
         schedule = "split"
-    tiling = fit(problem, choice.tile, None if schedule == "whole" else choice.steps)
-    apply_tiling = tiling
+    columns = choice.columns and schedule == "split" and (problem.channels_last or problem.pooled)
+    if columns:
+        # A set with one weight has no need of channels: its span can be laid along them.
+        span = problem.span
+        problem = replace(
+            problem, channels=problem.channels * span, width=problem.width * span, span=1
+        )
+    tiled = replace(problem, width=1) if columns else problem
+    tiling = apply_tiling = fit(tiled, choice.tile, None if schedule == "whole" else choice.steps)
     if schedule == "split" and choice.apply_tile:
-        apply_tiling = fit(problem, choice.apply_tile, choice.apply_steps)
+        apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
     lag = _lag(problem, tiling, choice.lag_bytes) if schedule == "lagged" else 0
-    return Plan(schedule, tiling, apply_tiling, lag, choice.eviction, choice.overlaps)
+    return Plan(
+        problem, schedule, tiling, apply_tiling, lag, choice.eviction, choice.prefetch, columns
+    )
 
 
 def _lag(problem: Problem, tiling: Tiling, slack_bytes: int) -> int:

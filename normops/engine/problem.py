@@ -15,6 +15,7 @@ class Problem:
     span: int
     width: int
     itemsize: int
+    pooled: bool = False  # BatchNorm: a set has one weight
     backward: bool = False
     aligned: bool = True  # every big tensor starts on a multiple of VECTOR_BYTES
     reduces: bool = True
@@ -43,5 +44,5 @@ class Hardware:
 
     multiprocessors: int = 64
     l2_bytes: int = 0
-    spins: bool = False  # a program may wait for one that started before it
+    nvidia: bool = False  # programs may wait for earlier ones, and may prefetch
     overlaps: bool = False  # programmatic dependent launch

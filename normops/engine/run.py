@@ -1,6 +1,7 @@
 """A prepared call: everything is decided once, so running it only allocates and launches."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,9 @@ class Call:
         x, present = given["x"], given | made
         order = _choose_order(norm, [present[name] for name in FULL_SIZE if name in present])
         strides = {
-            name: layout.strides_in(order, x.shape) if name in FULL_SIZE else layout.contiguous(t.shape)
+            name: layout.strides_in(order, x.shape)
+            if name in FULL_SIZE
+            else layout.contiguous(t.shape)
             for name, t in present.items()
         }
         moved = [name for name in present if not layout.has_layout(present[name], strides[name])]
@@ -63,19 +66,19 @@ class Call:
 
         self.problem = _describe(norm, x, order, aligned, given, made)
         task = _task(norm, x, given, made)
-        updates = not task.backward and norm.source == "input" and "running_mean" in present
+        updates = not task.backward and norm.source != "running" and "running_mean" in present
         finishes = not norm.pooled and (updates or "dweight" in made or "dbias" in made)
         ranks = math.prod(given["counts"].shape) if "counts" in given else 0
         hardware = hardware_of(x.device)
         self.plan = plan(self.problem, hardware)
-        self.stages = stage(self.problem, self.plan, hardware, task, finishes, ranks)
+        self.stages = stage(self.plan, hardware, task, finishes, ranks)
         from .launch import Launcher  # imports Triton, which `functional` can do without
 
         self.launcher = Launcher(self.stages.launches, x.device)
 
         self.norm, self.signatures, self.device = norm, present, x.device
         self.inputs = [SLOT[name] for name in inputs]
-        self.outputs = [SLOT[name] for name in outputs]
+        self.results = operator.itemgetter(*(SLOT[name] for name in outputs))
         self.allocations = [
             (SLOT[name], tuple(t.shape), t.strides, t.dtype) for name, t in made.items()
         ]
@@ -84,13 +87,18 @@ class Call:
             self.allocations.append((SLOT["scratch"], *scratch))
         # A tensor in another layout gets a stand-in, which is copied in, out, or both.
         self.stand_ins = [
-            (SLOT[name], strides[name], name in given, name in made or (updates and name in UPDATED))
+            (
+                SLOT[name],
+                strides[name],
+                name in given,
+                name in made or (updates and name in UPDATED),
+            )
             for name in moved
         ]
 
     def __call__(
         self, inputs: Sequence[torch.Tensor | None], scalars: Scalars = (0.0, 0.0, 0.0)
-    ) -> tuple[Any, ...]:
+    ) -> Any:
         tensors: list[Any] = [None] * len(SLOT)
         for slot, tensor in zip(self.inputs, inputs):  # noqa: B905 (absent inputs may be left off)
             tensors[slot] = tensor
@@ -104,7 +112,7 @@ class Call:
             self._launch_with_stand_ins(tensors, scalars)
         else:
             self.launcher(tensors, scalars)
-        return tuple([tensors[slot] for slot in self.outputs])
+        return self.results(tensors)
 
     def _launch_with_stand_ins(self, tensors: list[Any], scalars: Scalars) -> None:
         empty, dense = allocator(self.device), tensors.copy()
@@ -145,7 +153,8 @@ def _describe(
     positions = math.prod(x.shape) // (samples * channels)
     span = positions if channels == 1 else layout.strides_in(order, x.shape)[1]
     backward = "dy" in given
-    frozen_backward = backward and norm.source == "running"  # its reduce also writes dx
+    # With frozen statistics, dx needs no sums. If anything else does, reduce writes dx as well.
+    frozen_sums = backward and norm.source == "running" and made.keys() != {"out"}
     return Problem(
         samples=samples,
         rows=positions // span,
@@ -153,10 +162,11 @@ def _describe(
         span=span,
         width=channels // (norm.groups or channels),
         itemsize=x.dtype.itemsize,
+        pooled=norm.pooled,
         backward=backward,
         aligned=aligned,
-        reduces=norm.source == "input" or frozen_backward,
-        applies="out" in made and not frozen_backward,
+        reduces=norm.source == "input" or frozen_sums,
+        applies="out" in made and not frozen_sums,
     )
 
 
@@ -171,7 +181,7 @@ def _task(
         source=norm.source,
         pooled=norm.pooled,
         per_sample=norm.groups is not None and any(len(t.shape) == 2 for t in parameters),
-        recentre=not norm.pooled and "mean" in given and given["mean"].dtype.itemsize == 2,
+        recentre=norm.source == "input" and "mean" in given and given["mean"].dtype.itemsize == 2,
         overwrite="running_mean" in made,
         activation=norm.activation,
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..kernels.arguments import Sizes, Variant
 from .plan import Plan
-from .problem import Hardware, Problem
+from .problem import Hardware
 from .tiling import WARP, Tiling, ceil_div, is_ragged, power_of_two
 
 
@@ -25,14 +25,16 @@ class Stages:
     counters: int  # int32 zeros
 
 
-def stage(
-    problem: Problem, plan: Plan, hardware: Hardware, task: Variant, finishes: bool, ranks: int = 0
-) -> Stages:
+def stage(plan: Plan, hardware: Hardware, task: Variant, finishes: bool, ranks: int = 0) -> Stages:
     """`task` says what to compute, `finishes` whether it has sums over samples."""
-    tiling, sets = plan.tiling, problem.samples * problem.groups
+    problem, tiling = plan.problem, plan.tiling
+    sets, parts = (
+        problem.samples * problem.groups,
+        tiling.parts * (problem.width if plan.columns else 1),
+    )
     whole = plan.schedule == "whole"
     terms = tiling.chunks if problem.backward else 1
-    totals_at = 0 if whole or not problem.reduces else 3 * sets * tiling.parts
+    totals_at = 0 if whole or not problem.reduces else 3 * sets * parts
     terms_at = totals_at + (3 * sets if plan.schedule == "split" and problem.reduces else 0)
     shifts_at = terms_at + (2 * problem.samples * terms * problem.channels if finishes else 0)
     scratch = shifts_at + (sets if finishes and task.recentre else 0)
@@ -41,20 +43,24 @@ def stage(
         programs = problem.samples * tiling.jobs
         sizes = Sizes(
             problem.samples, problem.rows, problem.channels, problem.span, problem.width,
-            problem.groups, tiling.block_groups, tiling.blocks, tiling.pieces, tiling.chunk_rows,
-            tiling.chunk_span, tiling.span_chunks, tiling.chunks, programs,
-            ranks or plan.tiling.parts, plan.lag, 0, terms, totals_at, terms_at, shifts_at,
+            problem.groups, tiling.block_groups, tiling.blocks, tiling.pieces, tiling.row_chunks,
+            tiling.row_steps, tiling.span_chunks, tiling.span_steps, programs,
+            ranks or parts, plan.lag, 0, terms, totals_at, terms_at, shifts_at,
         )  # fmt: skip
-        variant = _tiled(replace(task, role=role), problem, tiling)
+        variant = _tiled(replace(task, role=role), plan, tiling)
         if role != "apply":
             variant = replace(variant, eviction=plan.eviction)
+        if variant.loops:
+            variant = replace(variant, prefetch=plan.prefetch)
         if merges:
-            parts = min(max(8 * WARP * tiling.warps // variant.tile_groups, 1), 256)
-            variant = replace(variant, tile_parts=parts)
+            at_once = min(max(8 * WARP * tiling.warps // variant.tile_groups, 1), 256)
+            variant = replace(variant, tile_parts=at_once)
         return Stage(programs + plan.lag, tiling.warps, sizes, variant)
 
     if not problem.reduces:
         launches = [sweep("apply", plan.apply_tiling)]
+        if not problem.applies:  # all that is left is to merge the partials of other ranks
+            launches = [_merge(launches[0].sizes, task)]
     elif whole or plan.schedule == "lagged":
         launches = [sweep(plan.schedule, tiling, merges=not whole)]
     elif plan.schedule == "pair":
@@ -73,20 +79,23 @@ def stage(
             launches[-1] = _with_finish(last)
         else:
             launches.append(_with_finish(Stage(0, 4, last.sizes, replace(task, role="finish"))))
-    if hardware.overlaps and plan.overlaps:
+    if hardware.overlaps:
         launches = _overlapped(launches)
     counters = 1 + problem.samples * tiling.blocks if plan.schedule == "lagged" else 0
     return Stages(tuple(launches), scratch, counters)
 
 
-def _tiled(variant: Variant, problem: Problem, tiling: Tiling) -> Variant:
-    groups = power_of_two(tiling.block_groups)
+def _tiled(variant: Variant, plan: Plan, tiling: Tiling) -> Variant:
+    problem, groups = plan.problem, power_of_two(tiling.block_groups)
     even = groups == 1 or problem.width == power_of_two(problem.width)
+    grouping = "columns" if plan.columns else "even" if even else "uneven"
     # Triton deals a tile out in memory order, a vector to each thread, and then starts over.
     dealt = tiling.warps * WARP * tiling.vector
     return replace(
         variant,
         channels_last=problem.channels_last,
+        # Memory order, unless a set's tickets must be adjacent.
+        across=problem.channels_last or (problem.rows > 1 and variant.role in ("reduce", "apply")),
         tile_rows=tiling.rows,
         tile_channels=tiling.channels,
         tile_span=tiling.span,
@@ -95,14 +104,15 @@ def _tiled(variant: Variant, problem: Problem, tiling: Tiling) -> Variant:
         lane_span=min(dealt, tiling.span),
         vector=tiling.vector,
         ragged=is_ragged(problem, tiling.vector),
-        loops=tiling.steps > 1,
-        grouping="channel" if problem.width == 1 else "even" if even else "uneven",
+        row_loops=tiling.row_steps > 1,
+        span_loops=tiling.span_steps > 1,
+        grouping="channel" if problem.width == 1 else grouping,
     )
 
 
 def _merge(sizes: Sizes, task: Variant) -> Stage:
     """A program for each set. One warp needs no barriers, so it is quickest on few partials."""
-    warps = 1 if sizes.parts <= 256 else 8
+    warps = 1 if sizes.parts <= 256 else 4
     sizes = sizes._replace(block_groups=1, blocks=sizes.groups)
     variant = replace(task, role="merge", tile_parts=8 * WARP * warps, activation=None)
     return Stage(sizes.samples * sizes.groups, warps, sizes, variant)
@@ -111,10 +121,10 @@ def _merge(sizes: Sizes, task: Variant) -> Stage:
 def _with_finish(host: Stage) -> Stage:
     sizes, variant = host.sizes, host.variant
     batches = sizes.samples if variant.per_sample else 1
+    terms, values = sizes.samples * sizes.terms // batches, 4 * WARP * host.warps
     # Many terms want a tall tile, and eight channels are still a whole sector of memory.
-    channels = 8 if sizes.samples * sizes.terms > 16 * batches else 64
+    rows, channels = (4, 32) if terms <= 4 and not host.grid else (values // 8, 8)
     finishers = batches * ceil_div(sizes.channels, channels)
-    rows = max(8 * WARP * host.warps // channels, 1)
     return host._replace(
         grid=host.grid + finishers,
         sizes=sizes._replace(finishers=finishers),

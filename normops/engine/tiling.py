@@ -46,10 +46,10 @@ class Tiling:
     block_groups: int
     blocks: int
     pieces: int
-    chunk_rows: int
-    chunk_span: int
     row_chunks: int
+    row_steps: int
     span_chunks: int
+    span_steps: int
 
     @property
     def chunks(self) -> int:
@@ -66,7 +66,7 @@ class Tiling:
 
     @property
     def steps(self) -> int:
-        return self.chunk_rows // self.rows * (self.chunk_span // self.span)
+        return self.row_steps * self.span_steps
 
 
 def fit(problem: Problem, tile: Tile, steps: int | None) -> Tiling:
@@ -78,11 +78,10 @@ def fit(problem: Problem, tile: Tile, steps: int | None) -> Tiling:
 
     row_tiles = ceil_div(problem.rows, rows)
     span_tiles = ceil_div(_reach(problem, vector), span)
-    row_steps, span_steps = row_tiles, span_tiles
+    row_chunks = span_chunks = 1
     if steps is not None:
-        # Chunks are rectangles, so a job's first tile is its fullest and makes a good pivot.
-        span_steps = _even_share(span_tiles, steps)
-        row_steps = _even_share(row_tiles, max(steps // span_tiles, 1))
+        span_chunks = ceil_div(span_tiles, steps)
+        row_chunks = ceil_div(row_tiles, max(steps // span_tiles, 1))
     return Tiling(
         warps=max(min(tile.warps, rows * channels * span // (WARP * vector)), 1),
         vector=vector,
@@ -92,10 +91,10 @@ def fit(problem: Problem, tile: Tile, steps: int | None) -> Tiling:
         block_groups=block_groups,
         blocks=ceil_div(problem.groups, block_groups),
         pieces=ceil_div(problem.width, channels),
-        chunk_rows=row_steps * rows,
-        chunk_span=span_steps * span,
-        row_chunks=ceil_div(row_tiles, row_steps),
-        span_chunks=ceil_div(span_tiles, span_steps),
+        row_chunks=row_chunks,
+        row_steps=ceil_div(row_tiles, row_chunks),
+        span_chunks=span_chunks,
+        span_steps=ceil_div(span_tiles, span_chunks),
     )
 
 
@@ -106,10 +105,6 @@ def is_ragged(problem: Problem, vector: int) -> bool:
 def _reach(problem: Problem, vector: int) -> int:
     """Lanes that a span needs: a ragged one may start anywhere in its first vector."""
     return problem.span + vector - 1 if is_ragged(problem, vector) else problem.span
-
-
-def _even_share(total: int, most: int) -> int:
-    return ceil_div(total, ceil_div(total, most))
 
 
 def _widest_vector(problem: Problem) -> int:

@@ -22,7 +22,9 @@ class Tensors(NamedTuple):
     dresidual: Any = None
     dweight: Any = None
     dbias: Any = None
-    sum_dy: Any = None  # SyncBatchNorm exchanges these three between ranks
+    rank_mean: Any = None  # SyncBatchNorm exchanges these five between ranks
+    rank_rstd: Any = None
+    sum_dy: Any = None
     sum_dy_xmu: Any = None
     counts: Any = None
     scratch: Any = None
@@ -43,11 +45,11 @@ class Sizes(NamedTuple):
     block_groups: Any
     blocks: Any
     pieces: Any
-    # Positions are cut into chunks of `chunk_rows` by `chunk_span`, `span_chunks` to a row.
-    chunk_rows: Any
-    chunk_span: Any
+    # Tiles are dealt in turn to chunks, along the rows and along the span, at most `steps` to each.
+    row_chunks: Any
+    row_steps: Any
     span_chunks: Any
-    chunks: Any
+    span_steps: Any
     programs: Any
     parts: Any  # partials per set
     lag: Any
@@ -75,6 +77,7 @@ class Variant:
     activation: str | None = None
 
     channels_last: bool = False
+    across: bool = False  # neighbouring programs differ in channels, not in chunk
     tile_rows: int = 1
     tile_channels: int = 1
     tile_span: int = 1
@@ -84,13 +87,25 @@ class Variant:
     lane_span: int = 1
     vector: int = 1  # values per aligned access
     ragged: bool = False  # spans start off the vector grid
-    loops: bool = False  # a chunk may have several tiles
-    # A tile's groups: "channel" (each its own), "even" (equal slices of the tile) or "uneven".
+    row_loops: bool = False  # a chunk may have several tiles along the rows
+    span_loops: bool = False
+    # A tile's groups: "channel" (each its own), "even" (equal slices of the tile), "uneven", or
+    # "columns" (it pays no heed to them, and merge folds the channels' partials into groups).
     grouping: str = "channel"
     eviction: str = ""  # the cache hint on reduce's loads
+    prefetch: int = 0  # how many tiles ahead to bring into L2
     finish_rows: int = 0  # the tile of `finish`; 0 where this launch has none
     finish_channels: int = 0
 
     waits: bool = False  # launched before the preceding kernel has ended
     early: bool = False  # may load its inputs before that wait
     signals: bool = False  # lets the next launch start early
+
+    @property
+    def loops(self) -> bool:
+        return self.row_loops or self.span_loops
+
+    @property
+    def weighted(self) -> bool:
+        """Whether weights differ within a set, so that backward's sums must include them."""
+        return self.grouping != "channel" and not self.pooled

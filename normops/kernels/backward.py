@@ -1,7 +1,7 @@
 """The backward steps.
 
 With xc = x - mean, and dz the gradient before the activation, a partial or a total is
-(Σ w·dz, Σ w·dz·xc, Σ xc) per group. Where each channel is its own group, w is left out until
+(Σ w·dz, Σ w·dz·xc, Σ xc) per group. Where a set has one weight, w is left out until
 apply. The third sum is the error of a saved mean that was rounded to 16 bits. Over a set of M:
 
     dx = rstd · (w·dz - Σ w·dz / M - xc · rstd² · Σ w·dz·xc / M)
@@ -12,9 +12,9 @@ import triton.language as tl
 
 from .activations import backpropagate
 from .forward import load_affine, load_statistics
-from .numeric import sum_pair, widen, write
+from .numeric import read, sum_pair, widen, write
 from .scratch import load_partials, load_totals, set_index, store_terms
-from .sums import set_size, spread, thin, thin_zeros, to_channels, to_groups, to_sets
+from .sums import against_tile, set_size, spread, thin, thin_zeros, to_channels, to_groups, to_sets
 from .sweeps import sweep_down, sweep_up
 from .tiles import loaded, store_tile, trim
 
@@ -26,9 +26,9 @@ def prepare(t, size, job, scalars, V: tl.constexpr):
     mean, rstd = load_statistics(t, size, job, scalars, V)
     channel_rstd = spread(rstd, size, V)
     for_tiles = (
-        spread(mean, size, V)[None, :, None],
-        (channel_rstd * weight)[None, :, None],
-        bias[None, :, None],
+        against_tile(spread(mean, size, V), V),
+        against_tile(channel_rstd * weight, V),
+        against_tile(bias, V),
         scalars.negative_slope,
     )
     return rstd, channel_rstd, weight, for_tiles
@@ -44,7 +44,7 @@ def recompute(known, tiles, t, V: tl.constexpr):
         z = centred * scale + bias
         if t.residual is not None:
             z += widen(tiles[2], V)
-        coarse: tl.constexpr = tiles[0].dtype.primitive_bitwidth == 16
+        coarse: tl.constexpr = tiles[1].dtype.primitive_bitwidth == 16
         dz = backpropagate(dz, z, negative_slope, coarse, V)
     return centred, dz
 
@@ -73,7 +73,7 @@ def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
     if not V.pooled and (t.dweight is not None or t.dbias is not None):
         term = job.sample * size.terms + job.chunk
         store_terms(t, size, term, job.channel, plain, product * rstd, job.has_channel)
-    if V.grouping != "channel":
+    if V.weighted:
         plain = tl.where(job.has_channel, plain * weight, 0.0)
         product = tl.where(job.has_channel, product * weight, 0.0)
         plain, product = to_groups(plain, product, size, V)
@@ -84,7 +84,7 @@ def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
 
 
 @triton.jit
-def merge(t, size, job, V: tl.constexpr):
+def merge(t, size, job, scalars, V: tl.constexpr):
     plain, product, error = load_partials(t, size, job, 0, V)
     first = V.tile_parts
     while first < size.parts:
@@ -101,11 +101,13 @@ def settle(totals, known, t, size, job, scalars, V: tl.constexpr):
     plain, product, error = totals
     rstd = known[0]
     if V.pooled:
+        if V.recentre:
+            product -= error / set_size(size, V) * plain
         write(t.dbias, job.group, plain, job.has_group)
         write(t.dweight, job.group, product * rstd, job.has_group)
         write(t.sum_dy, job.group, plain, job.has_group)
         write(t.sum_dy_xmu, job.group, product, job.has_group)
-    if V.recentre and t.dweight is not None:
+    elif V.recentre and t.dweight is not None:
         shift = error / set_size(size, V) * rstd
         tl.store(t.scratch + size.shifts_at + set_index(size, job), shift, job.has_group)
 
@@ -114,7 +116,10 @@ def settle(totals, known, t, size, job, scalars, V: tl.constexpr):
 def differentiate(known, tiles, t, size, job, step, V: tl.constexpr):
     for_tiles, slope, offset = known
     centred, dz = recompute(for_tiles, tiles, t, V)
-    store_tile(t.out, dz * for_tiles[1] - (centred * slope + offset), size, job, step, V)
+    dx = dz * for_tiles[1]
+    if V.source != "running":
+        dx -= centred * slope + offset
+    store_tile(t.out, dx, size, job, step, V)
 
 
 @triton.jit
@@ -125,10 +130,11 @@ def apply(totals, known, tiles, t, size, job, scalars, V: tl.constexpr):
     if totals is not None:
         plain, product, error = totals
     elif V.source == "input":
-        plain, product, error = load_totals(t, size, job)
+        plain, product, error = load_totals(t, size, job, V)
     else:
-        plain = widen(tl.load(t.sum_dy + job.group, job.has_group, other=0.0), V)
-        product = widen(tl.load(t.sum_dy_xmu + job.group, job.has_group, other=0.0), V)
+        plain = read(t.sum_dy, job.group, job.has_group, 0.0, V)
+        product = read(t.sum_dy_xmu, job.group, job.has_group, 0.0, V)
+    if V.source == "given":
         count = widen(count_ranks(t.counts, size.parts), V)
 
     if V.recentre:
@@ -137,9 +143,10 @@ def apply(totals, known, tiles, t, size, job, scalars, V: tl.constexpr):
     offset = plain / count * rstd
     if V.recentre:
         offset -= error / count * slope
-    if V.grouping == "channel":
+    if not V.weighted:
         slope, offset = slope * weight, offset * weight
-    slope, offset = spread(slope, size, V)[None, :, None], spread(offset, size, V)[None, :, None]
+    slope = against_tile(spread(slope, size, V), V)
+    offset = against_tile(spread(offset, size, V), V)
     sweep_down(differentiate, (for_tiles, slope, offset), tiles, t, size, job, V)
 
 

@@ -6,14 +6,16 @@ import triton.language as tl
 from .activations import activate
 from .numeric import blend, inverse_root, read, sum_pair, widen, write
 from .scratch import load_partials, load_totals, set_index, store_terms
-from .sums import count_within, spread, thin, thin_zeros, to_sets
+from .sums import against_tile, count_within, set_size, spread, thin, thin_zeros, to_sets
 from .sweeps import sweep_down, sweep_up
 from .tiles import only_owned, store_tile, trim
 
 
 @triton.jit
 def load_affine(t, size, job, V: tl.constexpr):
-    index = job.sample * size.channels + job.channel if V.per_sample else job.channel
+    index = job.group if V.pooled else job.channel
+    if V.per_sample:
+        index += job.sample * size.channels
     weight = read(t.weight, index, job.has_channel, 1.0, V)
     return weight, read(t.bias, index, job.has_channel, 0.0, V)
 
@@ -21,7 +23,7 @@ def load_affine(t, size, job, V: tl.constexpr):
 @triton.jit
 def load_statistics(t, size, job, scalars, V: tl.constexpr):
     """The mean and rstd of each group, where this call does not compute them."""
-    if V.source == "running":
+    if V.source == "running" and t.running_var is not None:
         mean = read(t.running_mean, job.group, job.has_group, 0.0, V)
         rstd = inverse_root(read(t.running_var, job.group, job.has_group, 1.0, V) + scalars.eps)
     else:
@@ -57,10 +59,13 @@ def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
     pivot = total / tl.maximum(count_within(V.tile_rows, V.tile_span, size, job, V), 1.0)
 
     sums = thin_zeros(V), thin_zeros(V)
-    centre = spread(pivot, size, V)[None, :, None]
+    centre = against_tile(spread(pivot, size, V), V)
     sums = sweep_up(accumulate, sums, centre, tiles, t, size, job, V)
     linear, square = to_sets(sums[0], sums[1], size, V)
-    count = count_within(size.chunk_rows, size.chunk_span, size, job, V)
+    if V.role == "whole":
+        count = set_size(size, V).broadcast_to(V.tile_groups)
+    else:
+        count = count_within(job.rows, job.length + V.vector, size, job, V)
     return moments(count, pivot, linear, square)
 
 
@@ -75,11 +80,26 @@ def pool(count, mean, m2):
 
 
 @triton.jit
-def merge(t, size, job, V: tl.constexpr):
-    count, mean, m2 = load_partials(t, size, job, 0, V)
+def load_moments(t, size, job, first, scalars, V: tl.constexpr):
+    """Partials from reduce, or else from SyncBatchNorm's ranks."""
+    if V.source == "input":
+        count, mean, m2 = load_partials(t, size, job, first, V)
+    else:
+        rank = first + tl.arange(0, V.tile_parts)[None, :]
+        count = read(t.counts, rank, rank < size.parts, 0.0, V)
+        index = rank * size.groups + job.group[:, None]
+        mean = read(t.rank_mean, index, count > 0, 0.0, V)
+        rstd = read(t.rank_rstd, index, count > 0, 1.0, V)
+        m2 = count * (1 / (rstd * rstd) - scalars.eps)
+    return count, mean, m2
+
+
+@triton.jit
+def merge(t, size, job, scalars, V: tl.constexpr):
+    count, mean, m2 = load_moments(t, size, job, 0, scalars, V)
     first = V.tile_parts
     while first < size.parts:
-        more, other_mean, other_m2 = load_partials(t, size, job, first, V)
+        more, other_mean, other_m2 = load_moments(t, size, job, first, scalars, V)
         delta = other_mean - mean
         shift = delta * (more / tl.maximum(count + more, 1.0))
         mean = tl.where(count > 0, mean + shift, other_mean)
@@ -96,16 +116,16 @@ def coefficients(totals, scalars):
 
 
 @triton.jit
-def save_statistics(mean, rstd, t, size, job):
-    write(t.mean, set_index(size, job), mean, job.has_group)
-    write(t.rstd, set_index(size, job), rstd, job.has_group)
+def save_statistics(mean, rstd, mask, t, size, job):
+    write(t.mean, set_index(size, job), mean, mask)
+    write(t.rstd, set_index(size, job), rstd, mask)
 
 
 @triton.jit
 def settle(totals, known, t, size, job, scalars, V: tl.constexpr):
     """Write what is due once per set."""
     mean, rstd = coefficients(totals, scalars)
-    save_statistics(mean, rstd, t, size, job)
+    save_statistics(mean, rstd, job.has_group, t, size, job)
     if t.running_mean is not None:
         unbiased = totals[2] / (totals[0] - 1)
         if V.pooled:
@@ -122,7 +142,7 @@ def normalize(known, tiles, t, size, job, step, V: tl.constexpr):
     z = (widen(tiles[0], V) - mean) * scale + bias
     if t.residual is not None:
         z += widen(tiles[2], V)
-    coarse: tl.constexpr = tiles[0].dtype.primitive_bitwidth == 16
+    coarse: tl.constexpr = t.out.dtype.element_ty.primitive_bitwidth == 16
     store_tile(t.out, activate(z, negative_slope, coarse, V), size, job, step, V)
 
 
@@ -132,16 +152,16 @@ def apply(totals, known, tiles, t, size, job, scalars, V: tl.constexpr):
     if totals is not None:
         mean, rstd = coefficients(totals, scalars)
     elif V.source == "input":
-        mean, rstd = coefficients(load_totals(t, size, job), scalars)
+        mean, rstd = coefficients(load_totals(t, size, job, V), scalars)
     else:
         mean, rstd = load_statistics(t, size, job, scalars, V)
-        if V.source == "running" and job.part == 0:
-            save_statistics(mean, rstd, t, size, job)
+        if V.source == "running":
+            save_statistics(mean, rstd, job.has_group & (job.part == 0), t, size, job)
     weight, bias = known
     per_channel = (
-        spread(mean, size, V)[None, :, None],
-        (spread(rstd, size, V) * weight)[None, :, None],
-        bias[None, :, None],
+        against_tile(spread(mean, size, V), V),
+        against_tile(spread(rstd, size, V) * weight, V),
+        against_tile(bias, V),
         scalars.negative_slope,
     )
     sweep_down(normalize, per_channel, tiles, t, size, job, V)

@@ -8,7 +8,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def widen(value, V: tl.constexpr):
-    return value.to(tl.float64 if V.double else tl.float32)
+    return tl.cast(value, tl.float64 if V.double else tl.float32)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from .arguments import Sizes
 from .finish import finish
 from .numeric import constant
 from .scratch import store_partial, store_totals
-from .sweeps import fetch
+from .sweeps import start_down, start_up
 from .tiles import locate
 
 
@@ -35,20 +35,20 @@ class Scalars(NamedTuple):
 def whole(index, steps, t, size, scalars, V: tl.constexpr):
     """The program owns its sets, so it needs nothing from any other."""
     job = locate(index, size, V)
-    tiles = fetch(t, size, job, 0, False, V)
+    tiles = start_up(t, size, job, V)
     known = steps.prepare(t, size, job, scalars, V)
     totals = steps.reduce(known, tiles, t, size, job, scalars, V)
     steps.settle(totals, known, t, size, job, scalars, V)
     if t.out is not None and V.source == "input":
         if V.loops:
-            tiles = fetch(t, size, job, job.steps - 1, True, V)
+            tiles = start_down(t, size, job, V)
         steps.apply(totals, known, tiles, t, size, job, scalars, V)
 
 
 @triton.jit
 def reduce(index, steps, t, size, scalars, V: tl.constexpr):
     job = locate(index, size, V)
-    tiles = fetch(t, size, job, 0, False, V)
+    tiles = start_up(t, size, job, V)
     known = steps.prepare(t, size, job, scalars, V)
     partial = steps.reduce(known, tiles, t, size, job, scalars, V)
     store_partial(t, size, job, partial)
@@ -64,8 +64,9 @@ def merge(index, steps, t, size, scalars, V: tl.constexpr):
     known = steps.prepare(t, size, job, scalars, V)
     if V.early:
         gdc_wait()
-    totals = steps.merge(t, size, job, V)
-    store_totals(t, size, job, totals)
+    totals = steps.merge(t, size, job, scalars, V)
+    if t.out is not None:
+        store_totals(t, size, job, totals)
     steps.settle(totals, known, t, size, job, scalars, V)
 
 
@@ -74,7 +75,7 @@ def apply(index, steps, t, size, scalars, V: tl.constexpr):
     job = locate(index, size, V)
     if V.early and t.dresidual is not None:
         gdc_wait()  # reduce writes it, so it cannot be fetched early
-    tiles = fetch(t, size, job, job.steps - 1, True, V)
+    tiles = start_down(t, size, job, V)
     known = steps.prepare(t, size, job, scalars, V)
     if V.early:
         gdc_wait()
@@ -83,7 +84,7 @@ def apply(index, steps, t, size, scalars, V: tl.constexpr):
             pass
         tl.debug_barrier()
     if V.tile_parts > 0:
-        totals = steps.merge(t, size, job, V)
+        totals = steps.merge(t, size, job, scalars, V)
         if job.part == 0:
             steps.settle(totals, known, t, size, job, scalars, V)
         steps.apply(totals, known, tiles, t, size, job, scalars, V)
@@ -126,13 +127,13 @@ def normops_kernel(
     t,
     eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
     samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
-    chunk_rows, chunk_span, span_chunks, chunks, programs, parts, lag, finishers, terms,
+    row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, finishers, terms,
     totals_at, terms_at, shifts_at,
     V: tl.constexpr,
 ):  # fmt: skip
     size = Sizes(
         samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
-        chunk_rows, chunk_span, span_chunks, chunks, programs, parts, lag, finishers, terms,
+        row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, finishers, terms,
         totals_at, terms_at, shifts_at,
     )  # fmt: skip
     scalars = Scalars(constant(eps, V), constant(momentum, V), constant(negative_slope, V))
@@ -148,6 +149,22 @@ def normops_kernel(
             gdc_wait()
         finish(index + finishers, t, size, scalars, V)
     elif V.backward:
-        play(index, Steps(backward.prepare, backward.reduce, backward.merge, backward.settle, backward.apply), t, size, scalars, V)
+        play(
+            index,
+            Steps(
+                backward.prepare, backward.reduce, backward.merge, backward.settle, backward.apply
+            ),
+            t,
+            size,
+            scalars,
+            V,
+        )
     else:
-        play(index, Steps(forward.prepare, forward.reduce, forward.merge, forward.settle, forward.apply), t, size, scalars, V)
+        play(
+            index,
+            Steps(forward.prepare, forward.reduce, forward.merge, forward.settle, forward.apply),
+            t,
+            size,
+            scalars,
+            V,
+        )

@@ -1,7 +1,7 @@
 """What programs leave for each other. Every value has one writer, so no order is left to chance.
 
-partials   [set, 3, part]               from reduce to merge
-totals     [set, 3]                     from a merge launch to apply
+partials   [3, set, part]               from reduce to merge
+totals     [3, set]                     from a merge launch to apply
 terms      [sample, term, 2, channel]   to finish
 shifts     [set]                        to finish, where the saved mean was rounded
 """
@@ -22,37 +22,47 @@ def store_triple(pointers, stride, triple, mask):
 
 
 @triton.jit
-def load_triple(pointers, stride, mask):
-    # ".cg" reads L2: this multiprocessor's L1 may hold the line from before it was written.
+def load_triple(pointers, stride, mask, V: tl.constexpr):
+    # Within one launch, L1 may hold a line from before another program wrote it. Only then is it
+    # bypassed, because programs that all ask L2 for the same line queue up.
+    cache: tl.constexpr = ".cg" if V.role == "lagged" else ""
     return (
-        tl.load(pointers, mask, other=0.0, cache_modifier=".cg"),
-        tl.load(pointers + stride, mask, other=0.0, cache_modifier=".cg"),
-        tl.load(pointers + 2 * stride, mask, other=0.0, cache_modifier=".cg"),
+        tl.load(pointers, mask, other=0.0, cache_modifier=cache),
+        tl.load(pointers + stride, mask, other=0.0, cache_modifier=cache),
+        tl.load(pointers + 2 * stride, mask, other=0.0, cache_modifier=cache),
     )
 
 
 @triton.jit
+def count_sets(size):
+    return size.samples.to(tl.int64) * size.groups
+
+
+@triton.jit
 def store_partial(t, size, job, partial):
-    pointers = t.scratch + set_index(size, job) * 3 * size.parts + job.part
-    store_triple(pointers, size.parts, partial, job.has_group)
+    pointers = t.scratch + set_index(size, job) * size.parts + job.part
+    store_triple(pointers, count_sets(size) * size.parts, partial, job.has_group)
 
 
 @triton.jit
 def load_partials(t, size, job, first, V: tl.constexpr):
     """[tile_groups, tile_parts] partials from part `first` on; zeros past the last."""
     part = first + tl.arange(0, V.tile_parts)[None, :]
-    pointers = t.scratch + set_index(size, job)[:, None] * 3 * size.parts + part
-    return load_triple(pointers, size.parts, job.has_group[:, None] & (part < size.parts))
+    pointers = t.scratch + set_index(size, job)[:, None] * size.parts + part
+    mask = job.has_group[:, None] & (part < size.parts)
+    return load_triple(pointers, count_sets(size) * size.parts, mask, V)
 
 
 @triton.jit
 def store_totals(t, size, job, totals):
-    store_triple(t.scratch + size.totals_at + set_index(size, job) * 3, 1, totals, job.has_group)
+    pointers = t.scratch + size.totals_at + set_index(size, job)
+    store_triple(pointers, count_sets(size), totals, job.has_group)
 
 
 @triton.jit
-def load_totals(t, size, job):
-    return load_triple(t.scratch + size.totals_at + set_index(size, job) * 3, 1, job.has_group)
+def load_totals(t, size, job, V: tl.constexpr):
+    pointers = t.scratch + size.totals_at + set_index(size, job)
+    return load_triple(pointers, count_sets(size), job.has_group, V)
 
 
 @triton.jit

@@ -74,7 +74,9 @@ def to_sets(first, second, size, V: tl.constexpr):
 @triton.jit
 def spread(value, size, V: tl.constexpr):
     """Give each channel its group's value."""
-    if V.grouping == "uneven":
+    if V.tile_groups == 1:
+        value = tl.sum(value, 0).broadcast_to(V.tile_channels)
+    elif V.grouping == "uneven":
         value = tl.sum(tl.where(membership(size, V), value[:, None], 0.0), 0)
     elif V.grouping == "even":
         WIDTH: tl.constexpr = V.tile_channels // V.tile_groups
@@ -83,10 +85,20 @@ def spread(value, size, V: tl.constexpr):
 
 
 @triton.jit
+def against_tile(value, V: tl.constexpr):
+    """Shape a per-channel vector to broadcast against a tile.
+
+    A lone value becomes a scalar. As a tensor it has a layout, which Triton may convert to the
+    tile's only after the broadcast, through shared memory.
+    """
+    return tl.sum(value, 0) if V.tile_channels == 1 else value[None, :, None]
+
+
+@triton.jit
 def count_within(rows, span, size, job, V: tl.constexpr):
     """How many values each group has in the first `rows` by `span` of a job."""
     count = widen(tl.minimum(job.rows, rows), V)
-    count *= widen(tl.maximum(tl.minimum(job.end, span) - job.begin, 0), V)
+    count *= widen(tl.minimum(job.end, span) - job.begin, V)
     if V.ragged:
         count = tl.where(job.has_channel, count.reshape(V.tile_channels), 0.0)
         count, _ = to_groups(count, count, size, V)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .tiles import load_tile
+from .tiles import load_tile, prefetch_tile
 
 
 @triton.jit
@@ -22,13 +22,24 @@ def fetch(t, size, job, step, last_use: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
+def prefetch(t, size, job, step, V: tl.constexpr):
+    if (step >= 0) & (step < job.steps):
+        prefetch_tile(t.x, size, job, step, V)
+        if V.backward:
+            prefetch_tile(t.dy, size, job, step, V)
+
+
+@triton.jit
 def sweep_up(visit: tl.constexpr, sums, known, tiles, t, size, job, V: tl.constexpr):
     """Fold `visit` over the job, given its first tiles."""
     sums = visit(sums, known, tiles, t, size, job, 0, V)
     if V.loops:
         step = 1
         while step < job.steps:
-            sums = visit(sums, known, fetch(t, size, job, step, False, V), t, size, job, step, V)
+            tiles_now = fetch(t, size, job, step, False, V)
+            if V.prefetch > 0:
+                prefetch(t, size, job, step + V.prefetch, V)
+            sums = visit(sums, known, tiles_now, t, size, job, step, V)
             step += 1
     return sums
 
@@ -40,5 +51,25 @@ def sweep_down(visit: tl.constexpr, known, tiles, t, size, job, V: tl.constexpr)
     if V.loops:
         step = job.steps - 2
         while step >= 0:
-            visit(known, fetch(t, size, job, step, True, V), t, size, job, step, V)
+            tiles_now = fetch(t, size, job, step, True, V)
+            if V.prefetch > 0 and V.role == "apply":
+                prefetch(t, size, job, step - V.prefetch, V)
+            visit(known, tiles_now, t, size, job, step, V)
             step -= 1
+
+
+@triton.jit
+def start_up(t, size, job, V: tl.constexpr):
+    tiles = fetch(t, size, job, 0, False, V)
+    for ahead in tl.static_range(1, V.prefetch + 1):
+        prefetch(t, size, job, ahead, V)
+    return tiles
+
+
+@triton.jit
+def start_down(t, size, job, V: tl.constexpr):
+    tiles = fetch(t, size, job, job.steps - 1, True, V)
+    if V.role == "apply":
+        for ahead in tl.static_range(1, V.prefetch + 1):
+            prefetch(t, size, job, job.steps - 1 - ahead, V)
+    return tiles

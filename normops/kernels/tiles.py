@@ -21,7 +21,7 @@ class Job(NamedTuple):
     sample: Any
     block: Any  # counted across samples
     chunk: Any
-    part: Any  # which of its sets' partials this job makes
+    part: Any  # which of its sets' partials this job makes; per channel in columns
     channel: Any  # [tile_channels]
     has_channel: Any
     group: Any  # [tile_groups]
@@ -29,11 +29,12 @@ class Job(NamedTuple):
     breadth: Any  # channels of each group that are in this job
     origin: Any
     offsets: Any  # [tile], from the tile's origin
+    # Rows and lanes are counted as if the job's tiles were adjacent.
     rows: Any
-    begin: Any  # lanes along the span that hold this job's values; per channel if ragged
+    length: Any
+    begin: Any  # the lanes that hold the job's values; per channel if ragged
     end: Any
-    opens: Any  # whether the chunk starts its span
-    length: Any  # how much of the span is left for it
+    opens: Any  # whether the job starts its span
     span_steps: Any
     steps: Any
 
@@ -45,78 +46,103 @@ def round_down(value, V: tl.constexpr):
 
 
 @triton.jit
-def locate(index, size, V: tl.constexpr):
-    """The job of program `index`. Neighbouring programs are neighbours in memory."""
+def clip(value, most):
+    return tl.maximum(tl.minimum(value, most), 0).to(tl.int32)
+
+
+@triton.jit
+def deal(chunk, chunks, most_steps, reach, TILE: tl.constexpr):
+    """How many tiles a chunk gets, and where its last one starts.
+
+    Dealing them in turn keeps the programs that run together in one window of memory.
+    """
+    last = (chunk + (most_steps - 1) * chunks).to(tl.int64) * TILE
+    short = (last >= reach).to(tl.int32)
+    return most_steps - short, last - short.to(tl.int64) * chunks * TILE
+
+
+@triton.jit
+def unravel(index, size, V: tl.constexpr):
+    """A program's sample, block, piece and chunk."""
     if V.role == "whole" or V.role == "merge":
-        sample, block = index // size.blocks, index % size.blocks
-        chunk, piece, first_row, first_lane = 0, 0, 0, 0
+        sample, block, piece, chunk = index // size.blocks, index % size.blocks, 0, 0
     else:
-        columns = size.blocks * size.pieces
-        if V.channels_last:
+        columns, chunks = size.blocks * size.pieces, size.row_chunks * size.span_chunks
+        if V.across:
             column, rest = index % columns, index // columns
-            sample, chunk = rest // size.chunks, rest % size.chunks
-            first_row, first_lane = chunk.to(tl.int64) * size.chunk_rows, 0
+            sample, chunk = rest // chunks, rest % chunks
         else:
-            chunk, rest = index % size.chunks, index // size.chunks
+            chunk, rest = index % chunks, index // chunks
             sample, column = rest // columns, rest % columns
-            first_row = (chunk // size.span_chunks).to(tl.int64) * size.chunk_rows
-            first_lane = (chunk % size.span_chunks).to(tl.int64) * size.chunk_span
         block, piece = column // size.pieces, column % size.pieces
+    return tl.cast(sample, tl.int64), block, tl.cast(piece, tl.int32), tl.cast(chunk, tl.int32)
 
-    first_group = block * size.block_groups
-    groups = tl.minimum(size.block_groups, size.groups - first_group)
-    first_channel = first_group * size.width + piece * V.tile_channels
-    channels = groups * size.width - piece * V.tile_channels
-    if V.channels_last:
-        first_channel, channels = round_down(first_channel, V), round_down(channels, V)
 
-    row = tl.arange(0, V.tile_rows)[:, None, None]
+@triton.jit
+def locate(index, size, V: tl.constexpr):
+    sample, block, piece, chunk = unravel(index, size, V)
     channel = tl.arange(0, V.tile_channels)
-    lane = tl.arange(0, V.tile_span)[None, None, :]
+    if V.grouping == "columns":
+        first_channel = block * V.tile_channels
+        channels, breadth = round_down(size.channels, V) - first_channel, 1
+        group, has_group = (first_channel + channel) // size.width, channel < channels
+        piece = (first_channel + channel) % size.width
+    else:
+        first_group = block * size.block_groups
+        groups = tl.minimum(size.block_groups, size.groups - first_group)
+        first_channel = first_group * size.width + piece * V.tile_channels
+        channels = groups * size.width - piece * V.tile_channels
+        if V.channels_last:
+            first_channel, channels = round_down(first_channel, V), round_down(channels, V)
+        breadth = tl.minimum(tl.minimum(channels, size.width), V.tile_channels)
+        group = first_group + tl.arange(0, V.tile_groups)
+        has_group = tl.arange(0, V.tile_groups) < groups
+
+    row_chunk = chunk if V.channels_last else chunk // size.span_chunks
+    row_steps, last_row = deal(row_chunk, size.row_chunks, size.row_steps, size.rows, V.tile_rows)
     row_stride = stride_of_rows(size, V)
-    origin = (sample.to(tl.int64) * size.rows + first_row) * row_stride
-    offsets = row * row_stride.to(tl.int32)
+    origin = (sample * size.rows + row_chunk.to(tl.int64) * V.tile_rows) * row_stride
+    offsets = tl.arange(0, V.tile_rows)[:, None, None] * row_stride.to(tl.int32)
     if V.channels_last:
         origin += first_channel
         offsets += channel[None, :, None]
-        begin, end, length, span_steps = 0, 1, 1, 1
+        length, begin, end, opens, span_steps = 1, 0, 1, True, 1
     else:
-        origin += first_channel.to(tl.int64) * size.span + first_lane
+        span_chunk = chunk % size.span_chunks
+        reach = size.span.to(tl.int64) + (V.vector - 1 if V.ragged else 0)
+        span_steps, last = deal(span_chunk, size.span_chunks, size.span_steps, reach, V.tile_span)
+        full, left = (span_steps - 1) * V.tile_span, size.span - last
+        length, opens = full + clip(left, V.tile_span), span_chunk == 0
+        origin += first_channel.to(tl.int64) * size.span + span_chunk.to(tl.int64) * V.tile_span
         start = channel[None, :, None] * size.span.to(tl.int32)
-        length = tl.minimum(size.span - first_lane, size.chunk_span).to(tl.int32)
         if V.ragged:
             # Each span is read through a window that starts on the vector boundary before it.
             start += (origin % V.vector).to(tl.int32)
             head = start % V.vector
-            begin = tl.where(first_lane == 0, head, 0)
-            end = tl.minimum(size.span - first_lane + head, size.chunk_span).to(tl.int32)
-            span_steps = tl.cdiv(tl.minimum(length + V.vector - 1, size.chunk_span), V.tile_span)
+            begin, end = tl.where(opens, head, 0), full + clip(left + head, V.tile_span)
         else:
             begin, end = 0, round_down(length, V)
-            span_steps = tl.cdiv(length, V.tile_span)
-        offsets += round_down(start, V) + lane
+        offsets += round_down(start, V) + tl.arange(0, V.tile_span)[None, None, :]
 
-    rows = tl.minimum(size.rows - first_row, size.chunk_rows).to(tl.int32)
-    group = tl.arange(0, V.tile_groups)
     return Job(
-        sample.to(tl.int64),
+        sample,
         sample * size.blocks + block,
         chunk,
-        piece * size.chunks + chunk,
+        piece * size.row_chunks * size.span_chunks + chunk,
         first_channel + channel,
         channel < channels,
-        first_group + group,
-        group < groups,
-        tl.minimum(tl.minimum(channels, size.width), V.tile_channels),
+        group,
+        has_group,
+        breadth,
         origin,
         offsets,
-        rows,
+        (row_steps - 1) * V.tile_rows + clip(size.rows - last_row, V.tile_rows),
+        length,
         begin,
         end,
-        first_lane == 0,
-        length,
+        opens,
         span_steps,
-        tl.cdiv(rows, V.tile_rows) * span_steps if V.loops else 1,
+        row_steps * span_steps if V.loops else 1,
     )
 
 
@@ -131,13 +157,16 @@ def place(size, job, step, V: tl.constexpr):
     """Tile `step` of a job: its origin, the rows and channels in it, and its first lane."""
     if not V.loops:
         row, lane = 0, 0
-    elif V.channels_last:
+    elif V.row_loops and V.span_loops:
+        row, lane = step // job.span_steps * V.tile_rows, step % job.span_steps * V.tile_span
+    elif V.row_loops:
         row, lane = step * V.tile_rows, 0
     else:
-        row, lane = step // job.span_steps * V.tile_rows, step % job.span_steps * V.tile_span
-    origin = round_down(job.origin + row * stride_of_rows(size, V) + lane, V)
+        row, lane = 0, step * V.tile_span
+    origin = job.origin + row * (size.row_chunks * stride_of_rows(size, V))
+    origin += lane * size.span_chunks.to(tl.int64)
     has_row = tl.arange(0, V.tile_rows) < job.rows - row
-    return origin, has_row[:, None, None] & job.has_channel[None, :, None], lane
+    return round_down(origin, V), has_row[:, None, None] & job.has_channel[None, :, None], lane
 
 
 @triton.jit
@@ -166,6 +195,19 @@ def load_tile(pointer, size, job, step, last_use: tl.constexpr, V: tl.constexpr)
     pointers, mask = pointer + origin + job.offsets, loaded(size, job, step, V)
     eviction: tl.constexpr = "evict_first" if last_use else V.eviction
     return tl.load(pointers, mask, other=0.0, eviction_policy=eviction)
+
+
+@triton.jit
+def prefetch_tile(pointer, size, job, step, V: tl.constexpr):
+    """Start a tile on its way to L2. Unlike a load, this holds no registers while it waits."""
+    origin, _, _ = place(size, job, step, V)
+    offsets = tl.where(loaded(size, job, step, V), job.offsets, -1)
+    for _ in tl.static_range(V.vector.bit_length() - 1):
+        offsets, _odd = tl.split(offsets.reshape(offsets.numel // 2, 2))  # one address per vector
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ge.s32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
+        "=r,l,r", [pointer + origin + offsets, offsets], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -10,7 +10,8 @@ from torch import Tensor
 from .. import gate
 from ..autograd import normalize
 from ..engine import calls, layout
-from ..engine.layout import Signature, Strides, sign
+from ..engine.calls import Signatures
+from ..engine.layout import Signature, Strides
 from ..engine.run import Call, Norm
 from ..registry import Kernel, Registry
 from ..usage import count_fallback, counters
@@ -54,27 +55,21 @@ def _extents(x: Signature) -> tuple[int, int, int]:
     return x.shape[0], x.shape[1], math.prod(x.shape[2:])
 
 
-def native_group_norm(
-    stock: Kernel, keyset: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
-) -> Any:
-    """`rest` is N, C, HxW, group and eps."""
-    call = _forward(sign(x), sign(weight), sign(bias), rest[:3], rest[3])
+def native_group_norm(stock: Kernel, keyset: Any, *args: Any) -> Any:
+    """`args` is x, weight, bias, N, C, HxW, group and eps."""
+    tensors = args[:3]
+    call = _forward(tensors, args[3:6], args[6])
     if isinstance(call, str):
         count_fallback(OP, call)
-        return stock(keyset, x, weight, bias, *rest)
-    outputs = call((x, weight, bias), (rest[4], 0.0, 0.0))
+        return stock(keyset, *args)
+    outputs = call(tensors, (args[7], 0.0, 0.0))
     counters[OP].forward += 1
     return outputs
 
 
 @calls.cached
-def _forward(
-    x: Signature,
-    weight: Signature | None,
-    bias: Signature | None,
-    extents: tuple[int, int, int],
-    groups: int,
-) -> Call | str:
+def _forward(tensors: Signatures, extents: tuple[int, int, int], groups: int) -> Call | str:
+    x, weight, bias = tensors
     if reason := _refusal(x, groups, (weight, bias)):
         return reason
     if extents != _extents(x) or not _has_stock_types(x, weight, bias):
@@ -86,7 +81,7 @@ def _forward(
 def native_group_norm_backward(stock: Kernel, keyset: Any, *args: Any) -> Any:
     """`args` is dy, x, mean, rstd, weight, N, C, HxW, group and output_mask."""
     tensors = args[:5]
-    call = _backward(*map(sign, tensors), args[5:8], args[8], tuple(args[9]))
+    call = _backward(tensors, args[5:8], args[8], *args[9])
     if isinstance(call, str):
         count_fallback(OP, call)
         return stock(keyset, *args)
@@ -97,15 +92,9 @@ def native_group_norm_backward(stock: Kernel, keyset: Any, *args: Any) -> Any:
 
 @calls.cached
 def _backward(
-    dy: Signature,
-    x: Signature,
-    mean: Signature,
-    rstd: Signature,
-    weight: Signature | None,
-    extents: tuple[int, int, int],
-    groups: int,
-    wanted: tuple[bool, ...],
+    tensors: Signatures, extents: tuple[int, int, int], groups: int, *wanted: bool
 ) -> Call | str:
+    dy, x, mean, rstd, weight = tensors
     if reason := _refusal(x, groups, (weight,), dy, mean, rstd):
         return reason
     if not (
@@ -136,22 +125,16 @@ def group_norm(
 ) -> Tensor:
     """At the autocast key this skips the cast to fp32, but only if it can then serve the call."""
     if gate.admits(keyset, x):
-        call = _with_options(keep_layout, autocast, sign(x), groups, sign(weight), sign(bias))
+        call = _with_options((x, weight, bias), groups, keep_layout, autocast)
         if call:
             return normalize(OP, call, (x, weight, bias, None, None, None), (eps, 0.0, 0.0))
     return stock(keyset, x, groups, weight, bias, eps, cudnn_enabled)
 
 
 @calls.cached
-def _with_options(
-    keep_layout: bool,
-    autocast: bool,
-    x: Signature,
-    groups: int,
-    weight: Signature | None,
-    bias: Signature | None,
-) -> Call | None:
+def _with_options(tensors: Signatures, groups: int, keep_layout: bool, autocast: bool) -> Call | None:
     """A refusal is not counted here: the stock composite raises, or goes on to the leaf."""
+    x, weight, bias = tensors
     if _refusal(x, groups, (weight, bias)):
         return None
     if autocast and x.dtype != torch.float64:

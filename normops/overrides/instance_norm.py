@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import gate
 from ..autograd import normalize
 from ..engine import calls, layout
-from ..engine.layout import Signature, sign
+from ..engine.calls import Signatures
 from ..engine.run import Call, Norm
 from ..registry import Kernel, Registry
 from ..usage import count_fallback
@@ -30,7 +30,7 @@ def instance_norm(keep_layout: bool, stock: Kernel, keyset: Any, x: Tensor, *arg
         # Here and not inside the call, so that backward finds the copy and need not repeat it.
         x = x.contiguous()
     tensors = x, *args[:4]
-    call = _forward(*map(sign, tensors), args[4], keep_layout)
+    call = _forward(tensors, args[4], keep_layout)
     if isinstance(call, str):
         count_fallback(OP, call)
         return stock(keyset, x, *args)
@@ -38,17 +38,10 @@ def instance_norm(keep_layout: bool, stock: Kernel, keyset: Any, x: Tensor, *arg
 
 
 @calls.cached
-def _forward(
-    x: Signature,
-    weight: Signature | None,
-    bias: Signature | None,
-    running_mean: Signature | None,
-    running_var: Signature | None,
-    use_input_stats: bool,
-    keep_layout: bool,
-) -> Call | str:
-    if reason := refusal(x, (weight, bias), (running_mean, running_var), use_input_stats):
+def _forward(tensors: Signatures, use_input_stats: bool, keep_layout: bool) -> Call | str:
+    x, weight, bias, running_mean, running_var = tensors
+    if reason := refusal(OP, x, (weight, bias), (running_mean, running_var), use_input_stats):
         return reason
     norm = Norm.of(OP, 0, use_input_stats)
     strides = layout.kept(x) if keep_layout else layout.contiguous(x.shape)
-    return calls.forward(norm, strides, x, weight, bias, running_mean, running_var)
+    return calls.forward(norm, strides, *tensors)

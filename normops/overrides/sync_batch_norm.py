@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from ..engine import calls, layout
-from ..engine.layout import Signature, sign
+from ..engine.calls import Signatures
+from ..engine.layout import Signature
 from ..engine.run import Call, Norm, accumulation_type
 from ..registry import Kernel, Registry
 from ..usage import count_fallback, counters
+from .batch_norm import has_channels_innermost
 
 OP = "sync_batch_norm"
 LOCAL, GIVEN = Norm(pooled=True), Norm(pooled=True, source="given")
@@ -39,7 +41,7 @@ def _serve(
         counters[OP].backward += 1
     else:
         counters[OP].forward += 1
-    return outputs if len(outputs) > 1 else outputs[0]
+    return outputs
 
 
 def _refusal(
@@ -64,29 +66,25 @@ def _statistic(x: Signature) -> Signature:
 
 
 def stats(stock: Kernel, keyset: Any, x: torch.Tensor, eps: float) -> Any:
-    return _serve(_stats(sign(x)), functools.partial(stock, keyset, x, eps), (x,), eps)
+    return _serve(_stats((x,)), functools.partial(stock, keyset, x, eps), (x,), eps)
 
 
 @calls.cached
-def _stats(x: Signature) -> Call | str:
+def _stats(tensors: Signatures) -> Call | str:
+    (x,) = tensors
     return _refusal(x) or Call(LOCAL, {"x": x}, {"mean": _statistic(x), "rstd": _statistic(x)})
 
 
 def gather_stats_with_counts(stock: Kernel, keyset: Any, *args: Any) -> Any:
     """`args` is x, each rank's mean and rstd, both running statistics, momentum, eps and counts."""
     tensors = *args[1:5], args[7]
-    call = _gather(*map(sign, tensors))
+    call = _gather(tensors)
     return _serve(call, functools.partial(stock, keyset, *args), tensors, args[6], args[5])
 
 
 @calls.cached
-def _gather(
-    means: Signature,
-    rstds: Signature,
-    running_mean: Signature | None,
-    running_var: Signature | None,
-    counts: Signature,
-) -> Call | str:
+def _gather(tensors: Signatures) -> Call | str:
+    means, rstds, running_mean, running_var, counts = tensors
     running = running_mean, running_var
     if reason := calls.refusal(means, rstds, *running, counts):
         return reason
@@ -98,20 +96,24 @@ def _gather(
         and all(accumulation_type(t.dtype) == means.dtype for t in (means, *running) if t)
     ):
         return "arguments"
-    inputs = {"x": means, "rank_rstd": rstds, "running_mean": running_mean}
-    inputs |= {"running_var": running_var, "counts": counts}
+    inputs = {"rank_mean": means, "rank_rstd": rstds, "running_mean": running_mean}
+    # An x that is never passed: it only tells the engine the channels and the dtype.
+    inputs |= {
+        "running_var": running_var,
+        "counts": counts,
+        "x": calls.dense(means.shape, means.dtype, means),
+    }
     return Call(GIVEN, inputs, {"mean": _statistic(means), "rstd": _statistic(means)})
 
 
 def elemt(stock: Kernel, keyset: Any, *args: Any) -> Any:
     """`args` is x, weight, bias, mean, rstd and an eps that nothing reads."""
-    return _serve(_elemt(*map(sign, args[:5])), functools.partial(stock, keyset, *args), args[:5])
+    return _serve(_elemt(args[:5]), functools.partial(stock, keyset, *args), args[:5])
 
 
 @calls.cached
-def _elemt(
-    x: Signature, weight: Signature | None, bias: Signature | None, mean: Signature, rstd: Signature
-) -> Call | str:
+def _elemt(tensors: Signatures) -> Call | str:
+    x, weight, bias, mean, rstd = tensors
     inputs = {"x": x, "weight": weight, "bias": bias, "mean": mean, "rstd": rstd}
     out = x._replace(strides=layout.preserved(x))
     return _refusal(x, (weight, bias), (mean, rstd)) or Call(GIVEN, inputs, {"out": out})
@@ -119,19 +121,13 @@ def _elemt(
 
 def backward_reduce(stock: Kernel, keyset: Any, *args: Any) -> Any:
     """`args` is dy, x, mean, rstd, weight, and whether x, weight and bias need gradients."""
-    call = _backward_reduce(*map(sign, args[:5]), *args[5:])
+    call = _backward_reduce(args[:5], *args[5:])
     return _serve(call, functools.partial(stock, keyset, *args), args[:4])
 
 
 @calls.cached
-def _backward_reduce(
-    dy: Signature,
-    x: Signature,
-    mean: Signature,
-    rstd: Signature,
-    weight: Signature | None,
-    *wanted: bool,
-) -> Call | str:
+def _backward_reduce(tensors: Signatures, *wanted: bool) -> Call | str:
+    dy, x, mean, rstd, weight = tensors
     if reason := _refusal(x, (weight,), (mean, rstd), dy):
         return reason
     total = _statistic(x) if wanted[0] else None
@@ -143,16 +139,17 @@ def _backward_reduce(
 
 def backward_elemt(stock: Kernel, keyset: Any, *args: Any) -> Any:
     """`args` is dy, x, mean, rstd, weight, the two sums over all ranks, and each rank's count."""
-    return _serve(_backward_elemt(*map(sign, args)), functools.partial(stock, keyset, *args), args)
+    return _serve(_backward_elemt(args), functools.partial(stock, keyset, *args), args)
 
 
 @calls.cached
-def _backward_elemt(*tensors: Any) -> Call | str:
+def _backward_elemt(tensors: Signatures) -> Call | str:
     dy, x, mean, rstd, weight, sum_dy, sum_dy_xmu, counts = tensors
     if reason := _refusal(x, (weight,), (mean, rstd, sum_dy, sum_dy_xmu), dy):
         return reason
     if counts.dtype != torch.int32 or counts.device != x.device or 0 in counts.shape:
         return "arguments"
     names = "dy", "x", "mean", "rstd", "weight", "sum_dy", "sum_dy_xmu", "counts"
-    out = x._replace(strides=layout.suggested(x))
+    last = has_channels_innermost(x) and has_channels_innermost(dy)
+    out = x if last else x._replace(strides=layout.contiguous(x.shape))
     return Call(GIVEN, dict(zip(names, tensors, strict=True)), {"out": out})

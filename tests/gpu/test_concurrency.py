@@ -16,7 +16,9 @@ from ..common import OPS, SCHEDULES, enabled, layer, needs_gpu, randn, usage
 
 pytestmark = needs_gpu
 
-CHOICES = {name: Choice(name, Tile(4, 2), steps=2) for name in {c.schedule for c in SCHEDULES.values()}}
+CHOICES = {
+    name: Choice(name, Tile(4, 2), steps=2) for name in {c.schedule for c in SCHEDULES.values()}
+}
 each_schedule = pytest.mark.parametrize("schedule", sorted(CHOICES))
 
 

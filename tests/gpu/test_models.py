@@ -12,7 +12,9 @@ from ..common import enabled, needs_gpu, randn, usage
 
 pytestmark = needs_gpu
 
-STOCK_KERNELS = re.compile("batch_?norm|bn_fw|bn_bw|group_?norm|RowwiseMoments|instance_?norm", re.IGNORECASE)
+STOCK_KERNELS = re.compile(
+    "batch_?norm|bn_fw|bn_bw|group_?norm|RowwiseMoments|instance_?norm", re.IGNORECASE
+)
 
 
 def kernels_of_a_step(model, x, dtype):

@@ -48,7 +48,9 @@ def test_group_norm_leaves(dtype):
 def test_batch_norm_leaves(dtype, training):
     x, dy, weight = randn(2, 4, 6, dtype=dtype), randn(2, 4, 6, dtype=dtype), randn(4, dtype=dtype)
     running = randn(4, dtype=dtype), randn(4, dtype=dtype).exp()
-    _, *saved = assert_as_stock(aten.native_batch_norm, x, weight, weight, *running, training, 0.1, 1e-5)
+    _, *saved = assert_as_stock(
+        aten.native_batch_norm, x, weight, weight, *running, training, 0.1, 1e-5
+    )
     for mask in MASKS:
         args = dy, x, weight, *running, *saved, training, 1e-5, mask
         assert_as_stock(aten.native_batch_norm_backward, *args, mask=mask)
@@ -60,7 +62,9 @@ def test_batch_norm_leaves(dtype, training):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_strides(op, training, dtype):
     module = layer(op, dtype=dtype).train(training)
-    for layout, dy_layout in itertools.product(["first", "last", "video", "sliced"], ["first", "last"]):
+    for layout, dy_layout in itertools.product(
+        ["first", "last", "video", "sliced"], ["first", "last"]
+    ):
         x = arrange(randn(2, 4, 3, 8, dtype=dtype), layout).requires_grad_()
         dy = arrange(randn(2, 4, 3, 8, dtype=dtype), dy_layout)
 
@@ -123,7 +127,9 @@ def test_keep_dtype(parameter_dtype):
     inputs, dy = (x, *module.parameters()), torch.randn_like(y)
     # The backward pass runs after disabling, and still handles the mixed types.
     gradients = torch.autograd.grad(y, inputs, dy)
-    torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, dy.float()), rtol=8e-3, atol=1e-3)
+    torch.testing.assert_close(
+        gradients, torch.autograd.grad(expected, inputs, dy.float()), rtol=8e-3, atol=1e-3
+    )
     assert usage() == {"group": (2, 1, {})}
 
 
@@ -187,11 +193,15 @@ BAD_CALLS = {
     "wrong extents": lambda: aten.native_group_norm(randn(2, 4, 3), None, None, 2, 4, 5, 2, 1e-5),
     "batch: short buffers": lambda: F.batch_norm(randn(2, 4, 3), randn(3), randn(3)),
     "batch: eval without buffers": lambda: F.batch_norm(randn(2, 4, 3), None, None),
-    "batch: wider weight": lambda: F.batch_norm(randn(2, 4, 3), None, None, randn(4).double(), None, True),
+    "batch: wider weight": lambda: F.batch_norm(
+        randn(2, 4, 3), None, None, randn(4).double(), None, True
+    ),
     "batch: integers": lambda: F.batch_norm(randn(2, 4, 3).long(), None, None, training=True),
     "batch: one value": lambda: F.batch_norm(randn(1, 4), None, None, training=True),
     "instance: short weight": lambda: F.instance_norm(randn(2, 4, 3), weight=randn(3)),
-    "instance: eval without buffers": lambda: F.instance_norm(randn(2, 4, 3), use_input_stats=False),
+    "instance: eval without buffers": lambda: F.instance_norm(
+        randn(2, 4, 3), use_input_stats=False
+    ),
     "instance: integers": lambda: F.instance_norm(randn(2, 4, 3).long()),
     "instance: empty and affine": lambda: F.instance_norm(randn(0, 4, 3), weight=randn(4)),
 }
@@ -199,7 +209,9 @@ if ON_GPU:
     BAD_CALLS |= {
         "two devices": lambda: F.group_norm(randn(2, 4, 3), 2, torch.ones(4)),
         "fp16 with fp32": lambda: F.group_norm(randn(2, 4, 3).half(), 2, randn(4)),
-        "batch: two devices": lambda: F.batch_norm(randn(2, 4, 3), None, None, torch.ones(4), None, True),
+        "batch: two devices": lambda: F.batch_norm(
+            randn(2, 4, 3), None, None, torch.ones(4), None, True
+        ),
         "instance: two devices": lambda: F.instance_norm(randn(2, 4, 3), weight=torch.ones(4)),
     }
 
@@ -241,8 +253,7 @@ def test_fallbacks_are_counted_by_reason():
 
 def test_tensor_without_memory_is_not_launched_on():
     from normops.engine import calls
-    from normops.engine.layout import sign
 
     freed = randn(4)
     freed.untyped_storage().resize_(0)  # as FSDP does between uses of a parameter
-    assert calls.refusal(sign(randn(2, 4)), sign(freed)) == "tensor"
+    assert calls.cached(lambda tensors: calls.refusal(*tensors))((randn(2, 4), freed)) == "tensor"

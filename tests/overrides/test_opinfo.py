@@ -39,7 +39,9 @@ def test_samples(op_db, name):
         except RuntimeError:  # stock's CPU GroupNorm cannot differentiate a bias without a weight
             continue
         with enabled():
-            torch.testing.assert_close(results(info, sample), expected, rtol=1e-9, atol=1e-9, equal_nan=True)
+            torch.testing.assert_close(
+                results(info, sample), expected, rtol=1e-9, atol=1e-9, equal_nan=True
+            )
         compared += sample.input.numel() > 0
     assert sum(forward for forward, _, _ in usage().values()) == compared > 5
     assert all(fallbacks.keys() <= {"empty"} for _, _, fallbacks in usage().values())
@@ -50,10 +52,31 @@ def arguments(name):
     dy, plain, mask = randn(2, 4, 6), (x.detach(), weight.detach()), [True] * 3
     return {
         "native_group_norm": (x, weight, bias, 2, 4, 6, 2, 1e-5),
-        "native_group_norm_backward": (dy, plain[0], randn(2, 2), randn(2, 2), plain[1], 2, 4, 6, 2, mask),
+        "native_group_norm_backward": (
+            dy,
+            plain[0],
+            randn(2, 2),
+            randn(2, 2),
+            plain[1],
+            2,
+            4,
+            6,
+            2,
+            mask,
+        ),
         "group_norm": (x, 2, weight, bias),
         "native_batch_norm": (x, weight, bias, None, None, True, 0.1, 1e-5),
-        "native_batch_norm_backward": (dy, *plain, None, None, randn(4), randn(4), True, 1e-5, mask),
+        "native_batch_norm_backward": (
+            dy,
+            *plain,
+            None,
+            None,
+            randn(4),
+            randn(4),
+            True,
+            1e-5,
+            mask,
+        ),
         "instance_norm": (x, weight, bias, None, None, True, 0.1, 1e-5, False),
     }[name]
 

@@ -11,7 +11,18 @@ from tools import reference
 from tools.memory import LAYOUTS, arrange
 from tools.trial import Trial, assert_accurate, forced
 
-from ..common import DEVICE, ON_GPU, OPS, SCHEDULES, enabled, groups_for, layer, needs_gpu, randn, usage
+from ..common import (
+    DEVICE,
+    ON_GPU,
+    OPS,
+    SCHEDULES,
+    enabled,
+    groups_for,
+    layer,
+    needs_gpu,
+    randn,
+    usage,
+)
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -31,7 +42,9 @@ def run(op, x, groups, weight=None, bias=None):
 
 
 @each_layout
-@pytest.mark.parametrize(("shape", "groups"), [((2, 320, 8, 8), 32), ((1, 48, 32, 32), 16), ((1, 34, 5), 2)])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((2, 320, 8, 8), 32), ((1, 48, 32, 32), 16), ((1, 34, 5), 2)]
+)
 def test_group_width_not_a_power_of_two(shape, groups, layout):
     trial("group", shape, groups, layout, dtype=BF16).check(DEVICE)
 
@@ -51,7 +64,9 @@ def test_cancellation(op, layout, dtype, mean, schedule):
     case = trial(op, (2, 4, 600), 2, layout, dtype=dtype, mean=mean, choice=SCHEDULES[schedule])
     ones, zeros = (torch.full((4,), value, dtype=dtype, device=DEVICE) for value in (1, 0))
     y = case.check(DEVICE, weight=ones, bias=zeros)["y"]
-    assert (reference.as_sets(op, y.double(), case.groups).std(2, correction=0) - 1).abs().max() < 5e-3
+    assert (
+        reference.as_sets(op, y.double(), case.groups).std(2, correction=0) - 1
+    ).abs().max() < 5e-3
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -145,7 +160,9 @@ def test_optional_parameters(op, layout, parameters):
 @each_op
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_input_that_needs_no_gradient(op, schedule):
-    trial(op, (2, 4, 600), 2, "first", input_gradient=False, choice=SCHEDULES[schedule]).check(DEVICE)
+    trial(op, (2, 4, 600), 2, "first", input_gradient=False, choice=SCHEDULES[schedule]).check(
+        DEVICE
+    )
 
 
 @each_op
@@ -175,7 +192,9 @@ def test_unaligned_call_after_an_aligned_one(op):
 @each_op
 def test_strided_parameters_and_buffers(op):
     case = trial(op, (2, 4, 12), 2, "first")
-    vectors = {name: arrange(t, "sliced") for name, t in case.inputs(DEVICE).items() if t.dim() == 1}
+    vectors = {
+        name: arrange(t, "sliced") for name, t in case.inputs(DEVICE).items() if t.dim() == 1
+    }
     case.check(DEVICE, **vectors)
 
 
@@ -190,7 +209,11 @@ def test_gradient_layouts(op, layout, dy_layout):
 @pytest.mark.parametrize("route", ["default", "keep_layout"])
 @pytest.mark.parametrize(
     ("shape", "strides"),
-    [((4, 8, 1, 1), (8, 1, 8, 8)), ((2, 1, 4, 6), (24, 1, 6, 1)), ((1, 32, 4, 6), (32, 1, 192, 32))],
+    [
+        ((4, 8, 1, 1), (8, 1, 8, 8)),
+        ((2, 1, 4, 6), (24, 1, 6, 1)),
+        ((1, 32, 4, 6), (32, 1, 192, 32)),
+    ],
 )
 def test_ambiguous_layouts(op, route, shape, strides):
     case = Trial(op, shape, groups_for(op, 1), route=route)
@@ -236,7 +259,9 @@ def test_cumulative_average():
         modules[0](x)
         with enabled():
             modules[1](x)
-    torch.testing.assert_close(modules[1].state_dict(), modules[0].state_dict(), rtol=1e-14, atol=1e-15)
+    torch.testing.assert_close(
+        modules[1].state_dict(), modules[0].state_dict(), rtol=1e-14, atol=1e-15
+    )
     assert usage() == {"batch": (3, 0, {})}
 
 
@@ -247,7 +272,9 @@ def test_mixed_precision(op, layout, dtype):
     """Whatever stock accepts, the kernels serve."""
     served = 0
     for weight, buffers in itertools.product([None, F32, dtype], [F32, dtype]):
-        case = trial(op, (2, 4, 3, 4), 2, layout, dtype=dtype, parameter_dtype=weight, buffer_dtype=buffers)
+        case = trial(
+            op, (2, 4, 3, 4), 2, layout, dtype=dtype, parameter_dtype=weight, buffer_dtype=buffers
+        )
         case = dataclasses.replace(case, parameters="both" if weight else "none")
         try:
             case.stock_results(case.inputs(DEVICE))

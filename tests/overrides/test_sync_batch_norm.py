@@ -28,7 +28,9 @@ def synchronized(t, sizes, layout):
     local = [torch.batch_norm_backward_reduce(*rank, True, True, True) for rank in ranks]
     *sums, dweight, dbias = (sum(parts) for parts in zip(*local, strict=True))
     dxs = [torch.batch_norm_backward_elemt(*rank, *sums, counts.int()[:, None]) for rank in ranks]
-    assert all(y.stride() == dx.stride() == r[1].stride() for y, dx, r in zip(ys, dxs, ranks, strict=True))
+    assert all(
+        y.stride() == dx.stride() == r[1].stride() for y, dx, r in zip(ys, dxs, ranks, strict=True)
+    )
     results = {"y": torch.cat(ys), "dx": torch.cat(dxs), "dweight": dweight, "dbias": dbias}
     return results | {"running_mean": running[0], "running_var": running[1]}
 
@@ -67,7 +69,9 @@ def test_many_ranks():
         )
         y = torch.batch_norm_elemt(x, None, None, mean, rstd, 1e-5)
         ones = torch.ones_like(mean)
-        dx = torch.batch_norm_backward_elemt(0 * x, x, mean, rstd, None, ones, 0 * ones, counts.int())
+        dx = torch.batch_norm_backward_elemt(
+            0 * x, x, mean, rstd, None, ones, 0 * ones, counts.int()
+        )
     torch.testing.assert_close(y, reference.norm("batch", x), rtol=1e-13, atol=1e-13)
     torch.testing.assert_close(dx, (-rstd / 1500)[:, None].expand_as(x))
 

@@ -7,8 +7,8 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
-from torch.utils.flop_counter import FlopCounterMode
 
 import normops
 from tools.memory import arrange
@@ -57,8 +57,13 @@ def inference(module, x):
         return module(x)
 
 
+class PassThrough(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **kwargs or {})
+
+
 def under_a_mode(module, x):
-    with FlopCounterMode(display=False):
+    with PassThrough():
         return gradient(module, x)
 
 
@@ -79,7 +84,9 @@ TRANSFORMS = {
     "dispatch mode": under_a_mode,
     "subclass": lambda module, x: module(TwoTensor(x.detach(), x.detach().exp())).b,
     "negated view": lambda module, x: module(torch._neg_view(x)),
-    "checkpoint": lambda module, x: gradient(lambda x: checkpoint(module, x, use_reentrant=False), x),
+    "checkpoint": lambda module, x: gradient(
+        lambda x: checkpoint(module, x, use_reentrant=False), x
+    ),
     "offloading": offloaded,
 }
 

@@ -1,0 +1,149 @@
+"""The planner is pure, so its promises are checked on any size, for devices that are not here."""
+
+import dataclasses
+import random
+
+import pytest
+from expecttest import assert_expected_inline
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from normops.engine.plan import Choice, plan
+from normops.engine.problem import Hardware, Problem
+from normops.engine.stages import stage
+from normops.engine.tiling import Tile
+from normops.kernels.arguments import Variant
+from tools.trial import forced
+
+H200 = Hardware(132, 60 * 2**20, nvidia=True, overlaps=True)
+DEVICES = [H200, Hardware(4, 2**20, nvidia=True), Hardware()]
+
+seeded = settings(max_examples=400, derandomize=True, database=None, deadline=None)
+
+
+def describe(op, samples, channels, positions, last, groups=32, itemsize=2, backward=False):
+    width = channels // groups if op == "group" else 1
+    rows, span = (positions, 1) if last else (1, positions)
+    if op == "batch":
+        samples, rows = 1, samples * rows
+    return Problem(samples, rows, channels, span, width, itemsize, op == "batch", backward)
+
+
+def stages_of(problem, hardware=H200):
+    task = Variant("", problem.backward, problem.itemsize == 8, pooled=problem.pooled)
+    return stage(plan(problem, hardware), hardware, task, problem.backward and not problem.pooled)
+
+
+@st.composite
+def problems(draw, ops=("group", "batch", "instance")):
+    def size(bits):
+        return draw(st.integers(1, 2 ** draw(st.integers(0, bits))))
+
+    groups, width, positions = size(6), size(9), size(27)
+    samples = max(min(size(12), 2**34 // (groups * width * positions)), 1)
+    positions = min(positions, 2**34 // (groups * width))
+    return describe(
+        draw(st.sampled_from(ops)), samples, groups * width, positions, draw(st.booleans()), groups,
+        draw(st.sampled_from([2, 4, 8])), draw(st.booleans()),
+    )  # fmt: skip
+
+
+def test_snapshots():
+    lines = []
+    for case in [
+        ("group", 2, 1280, 64),
+        ("group", 16, 320, 4096),
+        ("group", 1, 128, 2**20),
+        ("batch", 256, 512, 49),
+        ("batch", 256, 256, 3136),
+        ("instance", 8, 512, 31999),
+    ]:
+        for last in (False, True):
+            launches = [
+                f"{s.variant.role} {s.grid}x({s.variant.tile_rows},{s.variant.tile_channels},{s.variant.tile_span})"
+                for s in stages_of(describe(*case, last)).launches
+            ]
+            lines.append(f"{' '.join(map(str, case))} {'last' if last else 'first'}: {', '.join(launches)}")
+    assert_expected_inline("\n".join(lines), """""")
+
+
+@seeded
+@given(problems(), st.sampled_from(DEVICES))
+def test_jobs_cover_the_problem_within_32_bits(problem, hardware):
+    chosen = plan(problem, hardware)
+    seen = chosen.problem
+    for tiling in (chosen.tiling, chosen.apply_tiling):
+        assert tiling.rows * tiling.row_steps * tiling.row_chunks >= seen.rows
+        assert tiling.span * tiling.span_steps * tiling.span_chunks >= seen.span
+        assert tiling.channels * tiling.pieces * tiling.blocks >= seen.channels
+        assert (tiling.rows - 1) * seen.channels * seen.span + (tiling.channels - 1) * seen.span < 2**31 - 2**20
+        assert max(tiling.rows * tiling.row_steps, tiling.span * tiling.span_steps) < 2**30
+        assert tiling.rows * tiling.channels * tiling.span <= 128 * 32 * tiling.warps
+    assert all(0 < launch.grid < 2**31 for launch in stages_of(problem, hardware).launches)
+
+
+@seeded
+@given(problems(["group", "instance"]), st.sampled_from(DEVICES))
+def test_forward_kernels_do_not_depend_on_the_batch(problem, hardware):
+    """So a sample's sums run in the same order, and give the same bits, in any batch."""
+    together = dataclasses.replace(problem, backward=False)
+    alone = dataclasses.replace(together, samples=1)
+    assert plan(together, hardware).tiling == plan(alone, hardware).tiling
+    kernels = [[(s.variant, s.warps) for s in stages_of(p, hardware).launches] for p in (together, alone)]
+    assert kernels[0] == kernels[1]
+
+
+@seeded
+@given(problems(), st.sampled_from([None, Choice("lagged", Tile(1, 1))]))
+def test_a_lagged_program_waits_only_for_earlier_tickets(problem, choice):
+    with forced(choice):
+        launch = stages_of(problem).launches[0]
+    if launch.variant.role != "lagged":
+        return
+    size, chunks = launch.sizes, launch.sizes.row_chunks * launch.sizes.span_chunks
+    columns = size.blocks * size.pieces
+    # The first part of a set is applied soonest, and its last part is reduced latest.
+    if launch.variant.across:
+        last_part = (chunks - 1) * columns + size.pieces - 1
+    else:
+        last_part = size.pieces * chunks - 1
+    assert last_part <= size.lag
+    assert launch.grid == size.programs + size.lag
+
+
+@seeded
+@given(problems())
+def test_other_devices_get_nothing_that_is_nvidias(problem):
+    for launch in stages_of(problem, Hardware()).launches:
+        variant = launch.variant
+        assert variant.role != "lagged"
+        assert not (variant.waits or variant.signals or variant.prefetch)
+        assert launch.warps <= 16  # 1,024 threads where a warp has 64
+
+
+@seeded
+@given(problems(), st.sampled_from(DEVICES))
+def test_scratch_is_small(problem, hardware):
+    stages = stages_of(problem, hardware)
+    scratch = stages.scratch * max(problem.itemsize, 4) + 4 * stages.counters
+    allowed = problem.samples * (problem.sample_bytes / 10 + 16 * problem.channels) + 2**20
+    assert scratch < allowed
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("itemsize", [2, 4])
+@pytest.mark.parametrize(("samples", "channels"), [(1, 128), (2, 320), (16, 64)])
+@pytest.mark.parametrize("op", ["group", "batch", "instance"])
+def test_many_resolutions_share_few_kernels(op, samples, channels, itemsize, last):
+    rng = random.Random(0)
+    for sizes in (
+        [side * side for side in range(16, 216)],
+        [rng.randint(8, 512) * rng.randint(8, 512) for _ in range(200)],
+    ):
+        kernels = {
+            (launch.variant, launch.warps)
+            for positions in sizes
+            for backward in (False, True)
+            for launch in stages_of(describe(op, samples, channels, positions, last, 32, itemsize, backward)).launches
+        }
+        assert len(kernels) <= 40

@@ -1,0 +1,59 @@
+"""Compile every schedule for a GPU that need not be here: `python -m tests.kernels.offline cuda`."""
+
+import math
+import re
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from normops.engine import launch, run
+from normops.engine.problem import Hardware
+from normops.kernels.arguments import Tensors
+from tools.cases import Case
+from tools.sweep import describe
+
+TARGETS = {
+    "cuda": (GPUTarget("cuda", 90, 32), Hardware(132, 60 * 2**20, nvidia=True, overlaps=True)),
+    "hip": (GPUTarget("hip", "gfx942", 64), Hardware(304, 4 * 2**20)),
+}
+CASES = [
+    Case("resident", "group", (2, 1280, 8, 8), torch.float16, 32),
+    Case("uneven", "group", (2, 320, 8, 8), torch.bfloat16, 32, layout="last"),
+    Case("ragged", "instance", (8, 512, 31999), torch.bfloat16),
+    Case("long", "group", (1, 128, 1024, 1024), torch.bfloat16, 32),
+    Case("columns", "batch", (256, 512, 7, 7), torch.float32),
+    Case("channels last", "batch", (32, 64, 56, 56), torch.float64, layout="last"),
+]
+
+
+def kernels(case, backward):
+    norm, inputs, outputs = describe(case, backward, torch.device("cpu"))
+    call = run.Call(norm._replace(activation="silu"), inputs, outputs)
+    dtypes = {name: t.dtype for name, t in call.signatures.items()}
+    dtypes |= {"scratch": run.accumulation_type(case.dtype), "counters": torch.int32}
+    tensors = Tensors(**{name: torch.empty(1, dtype=dtype) for name, dtype in dtypes.items()})
+    for stage in call.stages.launches:
+        yield stage.variant, launch.run_stage(stage, tensors, (0.0, 0.0, 0.0), warmup=True)
+
+
+def main(backend):
+    target, hardware = TARGETS[backend]
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(driver)
+    run.hardware_of = lambda device: hardware
+    for case in CASES:
+        for variant, kernel in [*kernels(case, False), *kernels(case, True)]:
+            print(variant.role)
+            if backend != "cuda" or variant.role in ("merge", "finish"):
+                continue
+            assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernel.asm["ptx"]), f"narrow loads: {variant}"
+            tile = variant.tile_rows * variant.tile_channels * variant.tile_span
+            for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]):
+                assert math.prod(map(int, shape.split("x"))) < tile, f"a tile changes layout: {variant}"
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,11 @@
+"""The interpreter accepts code that the compiler rejects, and says nothing about access widths."""
+
+import pytest
+
+from ..common import output_of
+
+
+@pytest.mark.parametrize(("backend", "more"), [("cuda", {"lagged"}), ("hip", set())])
+def test_every_role_compiles(backend, more):
+    roles = output_of("-m", "tests.kernels.offline", backend, TRITON_INTERPRET=None)
+    assert set(roles.split()) == {"whole", "reduce", "merge", "apply", "finish"} | more
