@@ -37,7 +37,7 @@ def serves(x: Tensor) -> bool:
 
 def fits(op: str, groups: int, training: bool, x: Any, *others: Any) -> bool:
     """Whether the kernels take these tensors, or signatures: x, weight, bias and both buffers."""
-    weight, bias, running_mean, running_var = others
+    running_mean, running_var = others[2:]
     present = [t for t in others if t is not None]
     if len(x.shape) < 2 or any(t.device != x.device for t in present):
         return False
@@ -80,7 +80,9 @@ def run(layer: Layer, x: Tensor, *others: Any) -> Tensor:
 
 
 @calls.cached
-def _prepare(tensors: Signatures, op: str, groups: int, training: bool, activation: str | None) -> Call | str:
+def _prepare(
+    tensors: Signatures, op: str, groups: int, training: bool, activation: str | None
+) -> Call | str:
     x, *others = tensors
     if reason := calls.refusal(x, *others):
         return reason
@@ -90,7 +92,7 @@ def _prepare(tensors: Signatures, op: str, groups: int, training: bool, activati
 
 
 def traced(layer: Layer, dtype: torch.dtype, x: Tensor, *others: Any) -> Tensor:
-    """The custom op mutates nothing, so that a compiler may run it twice: buffers are updated here."""
+    """The op mutates nothing, so that a compiler may run it twice: buffers are updated here."""
     weight, bias, running_mean, running_var, residual = others
     frozen = (None, None) if layer.training else (running_mean, running_var)
     tracks = layer.training and running_mean is not None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import normops
-from normops.engine.plan import Choice
+from normops.engine.rules import Choice
 from normops.engine.tiling import Tile
 
 ROOT = Path(__file__).parents[1]
@@ -24,12 +24,12 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 TINY = Tile(warps=2, vectors=1, line=32, window=16)
 SCHEDULES = {
     "resident": Choice("whole", Tile(warps=4, vectors=8, line=32, window=16)),
-    "looped": Choice("whole", TINY),
+    "looped": Choice("whole", TINY, prefetch=2),
     "pair": Choice("pair", TINY, steps=2),
     "split": Choice(
         "split", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)
     ),
-    "columns": Choice("split", TINY, steps=2, columns=True),
+    "columns": Choice("split", TINY, steps=2, prefetch=2, columns=True),
     "lagged": Choice("lagged", TINY, steps=2),
 }
 

@@ -31,7 +31,9 @@ def tuned_interpreter():
     def sum_as_a_tree(self, tensor):
         # As a GPU does. NumPy adds pairwise only along a contiguous axis, and in series otherwise.
         total = np.moveaxis(tensor.handle.data, self.axis, -1).copy().sum(-1)
-        return self.to_tensor(np.expand_dims(total, self.axis) if self.keep_dims else total, tensor.dtype)
+        return self.to_tensor(
+            np.expand_dims(total, self.axis) if self.keep_dims else total, tensor.dtype
+        )
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)

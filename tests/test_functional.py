@@ -185,10 +185,13 @@ def test_messages():
         with pytest.raises((ValueError, TypeError)) as caught:
             functional.group_norm(x, 2, **fusion)
         messages.append(f"{caught.typename}: {caught.value}")
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 ValueError: unknown activation 'swish': choose from silu, relu, relu6, leaky_relu, gelu, hardswish, mish
 ValueError: residual must have the input's shape (2, 4, 3), not (2, 4, 1)
-TypeError: residual must have a floating-point dtype, not torch.int64""")
+TypeError: residual must have a floating-point dtype, not torch.int64""",
+    )
 
 
 def test_bad_arguments_raise_stocks_error_and_keep_the_buffers():

@@ -13,7 +13,13 @@ from .common import DEVICE, ON_GPU, SCHEDULES, enabled, layer, output_of, randn,
 
 
 @pytest.mark.parametrize("part", range(4))
-@settings(max_examples=10, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=10,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(data=st.data())
 def test_any_call_matches_fp64(part, data):
     rng = data.draw(st.randoms(use_true_random=True))

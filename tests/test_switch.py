@@ -102,10 +102,13 @@ def test_wrong_arguments_raise_and_change_nothing():
                 function(**wrong)
         messages.append(f"{caught.typename}: {caught.value}")
     assert tables() == before
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 ValueError: unknown op 'layer_norm': choose from group_norm, batch_norm, instance_norm, sync_batch_norm
 ValueError: device must be 'cuda', 'cpu' or the name of the PrivateUse1 backend, not 'cuda:0'
-TypeError: keep_layout must be True or False, not 'yes'""")
+TypeError: keep_layout must be True or False, not 'yes'""",
+    )
 
 
 def test_a_failed_registration_is_rolled_back(monkeypatch):
@@ -134,9 +137,8 @@ def test_without_gpu_or_triton_it_warns_once(monkeypatch, missing):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: missing != "GPU")
     monkeypatch.setattr(switch, "HAS_TRITON", missing != "Triton")
     switch._warn_once.cache_clear()
-    with pytest.warns(
-        UserWarning, match=f"leaving PyTorch's own norms in place: .*{missing}"
-    ) as caught:  # noqa: PT031
+    message = f"leaving PyTorch's own norms in place: .*{missing}"
+    with pytest.warns(UserWarning, match=message) as caught:  # noqa: PT031
         normops.enable()
         with normops.enabled():
             assert not normops.is_enabled()

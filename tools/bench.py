@@ -46,9 +46,10 @@ class LoneSyncBatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         *saved, counts = ctx.saved_tensors
-        *sums, dweight, dbias = torch.batch_norm_backward_reduce(dy, *saved, True, True, True)
+        ops: Any = torch
+        *sums, dweight, dbias = ops.batch_norm_backward_reduce(dy, *saved, True, True, True)
         return (
-            torch.batch_norm_backward_elemt(dy, *saved, *sums, counts),
+            ops.batch_norm_backward_elemt(dy, *saved, *sums, counts),
             dweight,
             dbias,
             *[None] * 4,
@@ -157,10 +158,14 @@ def measure(layer: Layer, implementations: dict[str, Any], eager: bool) -> dict[
         for part in works if eager else ():
             for name, wall in wall_times(works[part]).items():
                 times[name][f"eager {part}"] = wall
+
+    def per_call(row: dict[str, float]) -> dict[str, float]:
+        return {part: round(us / case.copies, 2) for part, us in row.items()}
+
     limit = max(1.5 * errors.get("stock", 0), 4 * torch.finfo(case.dtype).eps)
     return {
         "case": case.name, "layout": case.layout, "op": case.op, "form": layer.form,
-        "us": {name: {k: round(v / case.copies, 2) for k, v in row.items()} for name, row in times.items()},
+        "us": {name: per_call(row) for name, row in times.items()},
         "errors": errors,
         "accurate": all(errors.get(name, 0) <= limit for name in ("normops", "options")),
     }  # fmt: skip

@@ -25,7 +25,9 @@ def main() -> None:
     cases = list(dict.fromkeys(row["case"] for row in rows))
 
     plt.rcParams |= {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "normops"}
-    figure, panels = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(9, 8), layout="constrained")
+    figure, panels = plt.subplots(
+        1, 2, sharex=True, sharey=True, figsize=(9, 8), layout="constrained"
+    )
     for panel, layout in zip(panels, ("first", "last"), strict=True):
         shown = [row for row in rows if row["layout"] == layout]
         for name, (label, colour, marker) in STYLES.items():
@@ -40,8 +42,12 @@ def main() -> None:
         panel.set_yticks(range(len(cases)), cases)
         panel.minorticks_off()
         panel.grid(color="#e6e6e6", zorder=0)
-        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.04), title="geometric mean", frameon=False)
-    figure.suptitle(f"Forward + backward time over the memory floor, {results['gpu']} (lower is better)")
+        panel.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.04), title="geometric mean", frameon=False
+        )
+    figure.suptitle(
+        f"Forward + backward time over the memory floor, {results['gpu']} (lower is better)"
+    )
     figure.savefig(args.image, metadata={"Date": None} if args.image.suffix == ".svg" else None)
 
 

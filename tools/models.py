@@ -91,7 +91,7 @@ def warm(item: tuple[str, list[str]]) -> Work:
             optimizer.zero_grad()
         return y.detach()
 
-    works = {}
+    works: dict[str, tuple[Scope, Work]] = {}
     for mode in modes:
         scope, function = variant(mode, model)
         works[mode] = scope, functools.partial(run, function)
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--step", nargs="+", default=["*"], help=f"globs over {', '.join(STEPS)}")
     parser.add_argument(
         "--mode", nargs="+", choices=MODES, default=MODES[:3],
-        help="options: both on; fused: the VAE with normops.nn.GroupNorm; backend: backend='normops'",
+        help="options: both on; fused: the VAE with normops.nn.GroupNorm; backend: our backend",
     )  # fmt: skip
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--jobs", type=int, default=4, help="processes that warm up side by side")

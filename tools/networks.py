@@ -1,6 +1,7 @@
 """Real models with random weights. Each imports its library only when it is built."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ def vae_decoder() -> nn.Module:
         "down_block_types": ["DownEncoderBlock2D"] * 4,
         "up_block_types": ["UpDecoderBlock2D"] * 4,
     }
-    vae = AutoencoderKL(**blocks, block_out_channels=[128, 256, 512, 512], layers_per_block=2)
+    vae: Any = AutoencoderKL(**blocks, block_out_channels=[128, 256, 512, 512], layers_per_block=2)
     return nn.Sequential(vae.post_quant_conv, vae.decoder)
 
 
@@ -42,7 +43,7 @@ class DiffusionUNet(nn.Module):
         from diffusers import UNet2DConditionModel
 
         super().__init__()
-        self.unet = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+        self.unet: Any = UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
         self.time = nn.Buffer(torch.tensor([500]))
         self.prompt = nn.Buffer(torch.randn(1, 77, 768))
 

@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from normops.engine.calls import FLOATS
-from normops.engine.plan import SCHEDULES, Choice
+from normops.engine.rules import SCHEDULES, Choice
 from normops.engine.tiling import Tile
 from normops.formula import ACTIVATIONS
 
@@ -45,7 +45,13 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         rng.choice([32, 128]),
         rng.choice([16, 256]),
     )
-    choice = Choice(rng.choice(SCHEDULES), tile, rng.randint(1, 4))
+    choice = Choice(
+        rng.choice(SCHEDULES),
+        tile,
+        rng.randint(1, 4),
+        prefetch=rng.choice([0, 2]),
+        columns=rng.random() < 0.3,
+    )
     return Trial(
         op,
         (samples, groups * width, *sides),

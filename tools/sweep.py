@@ -1,4 +1,4 @@
-"""Time many schedules and tiles on each case, to tune `normops.engine.plan.choose` for a GPU."""
+"""Time many schedules and tiles on each case, to tune `normops.engine.rules` for a GPU."""
 
 import argparse
 import dataclasses
@@ -14,8 +14,8 @@ import torch
 
 from normops.engine import layout, plan
 from normops.engine.layout import Signature
-from normops.engine.plan import Choice
 from normops.engine.problem import Problem
+from normops.engine.rules import Choice
 from normops.engine.run import Call, Norm
 from normops.engine.tiling import Tile
 
@@ -62,9 +62,7 @@ def choices(problem: Problem) -> Iterator[Choice]:
     if total >= 2**25 and (problem.sample_bytes if last else problem.set_bytes) <= 2**24:
         for steps, ahead, lag in itertools.product([1, 2, 4], [0, 2], [2**21, 2**22 + 2**21]):
             for tile in tiles([(4, 4)] if ahead or last else [(4, 4), (4, 8)], [128]):
-                yield Choice(
-                    "lagged", tile, steps, lag_bytes=lag, eviction="evict_last", prefetch=ahead
-                )
+                yield Choice("lagged", tile, steps, lag_bytes=lag, prefetch=ahead)
 
 
 def describe(
@@ -138,7 +136,7 @@ def measure(case: Case, backward: bool, calls: list[tuple[Choice | None, Call]])
     best = min(rows, key=lambda row: row["us"])
     print(
         f"{case.label:28} {'backward' if backward else 'forward':8} "
-        f"planned {rows[0]['us'] / floor:.2f}  best {best['us'] / floor:.2f} {best['plan']['schedule']}",
+        f"planned {rows[0]['us'] / floor:.2f}  best {best['us'] / floor:.2f}",
         flush=True,
     )
     return {"case": case.label, "backward": backward, "floor": floor, "rows": rows}

@@ -53,7 +53,7 @@ def graph_time(work: Work, replays: int = 9) -> float:
 
 
 def wall_times(works: Mapping[str, tuple[Scope, Work]], rounds: int = 9) -> dict[str, float]:
-    """Median wall time of each work in its scope. They take turns, because the host's speed drifts."""
+    """Median wall time of each work in its scope. They take turns, as the host's speed drifts."""
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
         for name, (scope, work) in works.items():

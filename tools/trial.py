@@ -13,7 +13,7 @@ from torch import Tensor
 
 import normops
 from normops.engine import calls, plan
-from normops.engine.plan import Choice
+from normops.engine.rules import Choice
 
 from . import reference
 from .memory import arrange, guarded
@@ -43,7 +43,7 @@ def forced(choice: Choice | None) -> Iterator[None]:
 def assert_accurate(
     name: str, ours: Tensor, exact: Tensor, stock: Tensor, scale: float = 0.0
 ) -> None:
-    """At most STOCK_MARGIN times stock's error, or ULPS units in the last place of the largest value.
+    """At most STOCK_MARGIN times stock's error, or ULPS last places of the largest value.
 
     `scale` stands in for the largest value where terms of that size may have cancelled.
     """

@@ -88,9 +88,9 @@ def _absorb(found: Match, user: Node) -> bool:
         slope = _argument(user, 1, "negative_slope", 0.01)
     if name == "gelu" and user.kwargs.get("approximate", "none") != "none":
         return False
-    if user.target is F.hardtanh:
-        if (_argument(user, 1, "min_val", -1), _argument(user, 2, "max_val", 1)) != (0, 6):
-            return False
+    bounds = _argument(user, 1, "min_val", -1), _argument(user, 2, "max_val", 1)
+    if user.target is F.hardtanh and bounds != (0, 6):
+        return False
     if name is None or not isinstance(slope, int | float):
         return False
     found.layer = found.layer._replace(activation=name, negative_slope=slope)

@@ -12,8 +12,9 @@ from .. import fused
 from ..engine.run import accumulation_type
 from .patterns import ADDS, Match, match, value
 
-CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
-CONVOLUTIONS += (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+CONVOLUTIONS = [
+    getattr(torch, f"{kind}{rank}d") for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)
+]
 # Users that neither write to their arguments nor return a view of them.
 READERS = (*CONVOLUTIONS, *ADDS, torch.cat, F.max_pool2d, F.adaptive_avg_pool2d, F.interpolate)
 

@@ -28,5 +28,7 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.T
 
     # Inductor's allocator skips the dispatcher, but knows only the current device.
     if device.type == "cuda" and torch._C._cuda_getDevice() == device.index:
-        return torch._C._dynamo.guards._empty_strided_cuda
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )

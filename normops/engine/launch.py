@@ -20,6 +20,9 @@ DIRECT_VERSIONS = {"3.6.0"}
 # Triton publishes a compiled kernel to other threads before it has loaded it.
 _compiling = threading.Lock()
 
+# The C launcher, the grid, and the arguments before the pointers and after the scalars.
+Direct = tuple[Any, int, tuple[Any, ...], tuple[Any, ...]]
+
 
 def run_stage(stage: Stage, tensors: Tensors, scalars: Scalars, warmup: bool = False) -> Any:
     """Triton's ordinary launch. With `warmup` it only compiles."""
@@ -31,13 +34,19 @@ def run_stage(stage: Stage, tensors: Tensors, scalars: Scalars, warmup: bool = F
     )  # fmt: skip
 
 
+def _direct(kernel: Any, stage: Stage) -> Direct:
+    # No cooperative launch, no scratch of Triton's own and no launch hooks.
+    head = kernel.function, False, stage.variant.waits, None, None, kernel.packed_metadata
+    return kernel.run.launch, stage.grid, (*head, None, None, None), (*stage.sizes, None)
+
+
 class Launcher:
     """Launches fixed stages on tensors of fixed types and alignment."""
 
     def __init__(self, stages: Sequence[Stage], device: torch.device) -> None:
         self.stages, self.device, self.index = stages, device, device.index
         self.compiled = False
-        self.direct: list[tuple[Any, int, tuple[Any, ...], tuple[Any, ...]]] = []
+        self.direct: list[Direct] = []
 
     def __call__(self, tensors: list[Any], scalars: Scalars) -> None:
         """`tensors` is in the order of `Tensors`."""
@@ -65,17 +74,7 @@ class Launcher:
             for kernel in filter(None, kernels):  # the interpreter compiles nothing
                 kernel._init_handles()
         if is_nvidia(self.device) and triton.__version__ in DIRECT_VERSIONS:
-            self.direct = [
-                (
-                    kernel.run.launch,
-                    stage.grid,
-                    # No cooperative launch, no scratch of Triton's own and no launch hooks.
-                    (kernel.function, False, stage.variant.waits, None, None)
-                    + (kernel.packed_metadata, None, None, None),
-                    (*stage.sizes, None),
-                )
-                for kernel, stage in zip(kernels, self.stages, strict=True)
-            ]
+            self.direct = list(map(_direct, kernels, self.stages))
         self.compiled = True
 
     def _launch_directly(self, tensors: list[Any], scalars: Scalars) -> None:

@@ -3,24 +3,8 @@
 from dataclasses import dataclass, replace
 
 from .problem import Hardware, Problem
-from .tiling import Tile, Tiling, ceil_div, fit
-
-SCHEDULES = ("whole", "pair", "split", "lagged")
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What tuning decides. `tools/sweep.py` and the tests put their own in the planner's place."""
-
-    schedule: str  # "whole", "pair", "split" or "lagged"
-    tile: Tile
-    steps: int = 1  # tiles per job, unless jobs own whole sets
-    apply_tile: Tile | None = None  # split: apply may cut the tensor its own way
-    apply_steps: int = 1
-    lag_bytes: int = 0
-    eviction: str = ""
-    prefetch: int = 0
-    columns: bool = False  # split: tile as if each channel, or each column of a span, stood alone
+from .rules import choose
+from .tiling import Tiling, ceil_div, fit
 
 
 @dataclass(frozen=True)
@@ -30,20 +14,8 @@ class Plan:
     tiling: Tiling
     apply_tiling: Tiling
     lag: int
-    eviction: str
     prefetch: int
     columns: bool
-
-
-def choose(problem: Problem, hardware: Hardware) -> Choice:
-    if not problem.reduces:
-        return Choice("split", Tile(4, 4, 512), 1)
-    last = problem.channels_last
-    held = problem.rows * max(problem.width * problem.itemsize, 32) if last else problem.set_bytes
-    if held <= 2**15:
-        return Choice("whole", Tile(4, 4, 32))
-    uneven = last and problem.width & (problem.width - 1) > 0
-    return Choice("split", Tile(4, 4), 4, Tile(4, 4), 2, columns=uneven)
 
 
 def plan(problem: Problem, hardware: Hardware) -> Plan:
@@ -63,9 +35,8 @@ def plan(problem: Problem, hardware: Hardware) -> Plan:
     if schedule == "split" and choice.apply_tile:
         apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
     lag = _lag(problem, tiling, choice.lag_bytes) if schedule == "lagged" else 0
-    return Plan(
-        problem, schedule, tiling, apply_tiling, lag, choice.eviction, choice.prefetch, columns
-    )
+    prefetch = choice.prefetch if hardware.nvidia else 0
+    return Plan(problem, schedule, tiling, apply_tiling, lag, prefetch, columns)
 
 
 def _lag(problem: Problem, tiling: Tiling, slack_bytes: int) -> int:

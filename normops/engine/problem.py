@@ -7,7 +7,7 @@ VECTOR_BYTES = 16
 
 @dataclass(frozen=True)
 class Problem:
-    """A dense (samples, rows, channels, span) tensor whose sets are `width` channels of a sample."""
+    """Dense (samples, rows, channels, span), in sets of `width` channels of a sample."""
 
     samples: int
     rows: int

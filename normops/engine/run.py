@@ -10,7 +10,7 @@ import torch
 from ..kernels.arguments import Scalars, Tensors, Variant
 from . import layout
 from .device import allocator, hardware_of
-from .layout import Order, Signature, Strides
+from .layout import Order, Signature
 from .plan import plan
 from .problem import Problem
 from .stages import stage
@@ -183,5 +183,6 @@ def _task(
         per_sample=norm.groups is not None and any(len(t.shape) == 2 for t in parameters),
         recentre=norm.source == "input" and "mean" in given and given["mean"].dtype.itemsize == 2,
         overwrite="running_mean" in made,
+        dresidual="dresidual" in made,
         activation=norm.activation,
     )

@@ -34,8 +34,8 @@ def stage(plan: Plan, hardware: Hardware, task: Variant, finishes: bool, ranks: 
     )
     whole = plan.schedule == "whole"
     terms = tiling.chunks if problem.backward else 1
-    totals_at = 0 if whole or not problem.reduces else 3 * sets * parts
-    terms_at = totals_at + (3 * sets if plan.schedule == "split" and problem.reduces else 0)
+    totals_at = 0 if whole or not problem.reduces else 4 * sets * parts
+    terms_at = totals_at + (4 * sets if plan.schedule == "split" and problem.reduces else 0)
     shifts_at = terms_at + (2 * problem.samples * terms * problem.channels if finishes else 0)
     scratch = shifts_at + (sets if finishes and task.recentre else 0)
 
@@ -48,8 +48,6 @@ def stage(plan: Plan, hardware: Hardware, task: Variant, finishes: bool, ranks: 
             ranks or parts, plan.lag, 0, terms, totals_at, terms_at, shifts_at,
         )  # fmt: skip
         variant = _tiled(replace(task, role=role), plan, tiling)
-        if role != "apply":
-            variant = replace(variant, eviction=plan.eviction)
         if variant.loops:
             variant = replace(variant, prefetch=plan.prefetch)
         if merges:
@@ -104,8 +102,8 @@ def _tiled(variant: Variant, plan: Plan, tiling: Tiling) -> Variant:
         lane_span=min(dealt, tiling.span),
         vector=tiling.vector,
         ragged=is_ragged(problem, tiling.vector),
-        row_loops=tiling.row_steps > 1,
-        span_loops=tiling.span_steps > 1,
+        row_loops=tiling.steps > 1 and problem.rows > 1,
+        span_loops=tiling.steps > 1 and problem.span > 1,
         grouping="channel" if problem.width == 1 else grouping,
     )
 

@@ -28,6 +28,7 @@ class Tile:
     vectors: int  # 16-byte accesses per thread
     line: int = 128  # channels last: bytes of each row
     window: int = 256  # channels first: odd spans of this many bytes keep 16-byte accesses
+    stretch: int = 2**30  # channels first: the most lanes along the span; channels fill the rest
 
     @property
     def bytes(self) -> int:
@@ -151,11 +152,12 @@ def _channels_first(problem: Problem, tile: Tile, whole: bool) -> tuple[int, int
     values, reach = _values(problem, tile, vector), _reach(problem, vector)
 
     channels = power_of_two(problem.width) if whole else 1
-    span = max(min(power_of_two(reach), values // channels), vector)
+    span = max(min(power_of_two(reach), values // channels, tile.stretch), vector)
     if problem.rows > 1:
-        # Rows can fill the tile instead of lanes past the span's end.
-        while span > 256 and 4 * reach < 3 * span * ceil_div(reach, span):
-            span //= 2
+        # Rows fill the tile instead of lanes past the span's end. Two sizes keep compilations few.
+        if problem.rows >= 8 and 256 < reach < 3072:
+            fills = reach >= 1536 or 768 <= reach <= 1024
+            span = min(1024 if fills else 256, max(values // channels, vector))
         channels = max(channels, tile.line // (span * problem.itemsize))
     rows = min(max(values // (channels * span), 1), power_of_two(problem.rows))
     channels = min(max(channels, values // (rows * span)), power_of_two(problem.channels))

@@ -74,6 +74,7 @@ class Variant:
     per_sample: bool = False  # weight and bias are (N, C)
     recentre: bool = False  # the saved mean was rounded to 16 bits
     overwrite: bool = False  # the running statistics are fresh tensors: set them, do not blend
+    dresidual: bool = False
     activation: str | None = None
 
     channels_last: bool = False
@@ -92,7 +93,6 @@ class Variant:
     # A tile's groups: "channel" (each its own), "even" (equal slices of the tile), "uneven", or
     # "columns" (it pays no heed to them, and merge folds the channels' partials into groups).
     grouping: str = "channel"
-    eviction: str = ""  # the cache hint on reduce's loads
     prefetch: int = 0  # how many tiles ahead to bring into L2
     finish_rows: int = 0  # the tile of `finish`; 0 where this launch has none
     finish_channels: int = 0
@@ -104,6 +104,11 @@ class Variant:
     @property
     def loops(self) -> bool:
         return self.row_loops or self.span_loops
+
+    @property
+    def rereads(self) -> bool:
+        """Whether to take dz from dresidual, where reduce left it, and skip dy and the residual."""
+        return self.role == "apply" and self.dresidual
 
     @property
     def weighted(self) -> bool:

@@ -40,7 +40,7 @@ def recompute(known, tiles, t, V: tl.constexpr):
     mean, scale, bias, negative_slope = known
     centred = widen(tiles[0], V) - mean
     dz = widen(tiles[1], V)
-    if V.activation is not None and not (V.role == "apply" and t.dresidual is not None):
+    if V.activation is not None and not V.rereads:
         z = centred * scale + bias
         if t.residual is not None:
             z += widen(tiles[2], V)
@@ -52,7 +52,7 @@ def recompute(known, tiles, t, V: tl.constexpr):
 @triton.jit
 def accumulate(sums, known, tiles, t, size, job, step, V: tl.constexpr):
     centred, dz = recompute(known, tiles, t, V)
-    if t.dresidual is not None:
+    if V.dresidual:
         store_tile(t.dresidual, dz, size, job, step, V)
     if V.source == "running" and t.out is not None:
         # Frozen statistics make dx independent of the sums, so one sweep does it all.
@@ -85,7 +85,7 @@ def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
 
 @triton.jit
 def merge(t, size, job, scalars, V: tl.constexpr):
-    plain, product, error = load_partials(t, size, job, 0, V)
+    plain, product, error, _ = load_partials(t, size, job, 0, V)
     first = V.tile_parts
     while first < size.parts:
         more = load_partials(t, size, job, first, V)
@@ -130,7 +130,7 @@ def apply(totals, known, tiles, t, size, job, scalars, V: tl.constexpr):
     if totals is not None:
         plain, product, error = totals
     elif V.source == "input":
-        plain, product, error = load_totals(t, size, job, V)
+        plain, product, error, _ = load_totals(t, size, job, V)
     else:
         plain = read(t.sum_dy, job.group, job.has_group, 0.0, V)
         product = read(t.sum_dy_xmu, job.group, job.has_group, 0.0, V)

@@ -1,4 +1,4 @@
-"""The last step: sums over samples, for parameter gradients and InstanceNorm's running statistics."""
+"""Sums over samples, for parameter gradients and InstanceNorm's running statistics."""
 
 import triton
 import triton.language as tl

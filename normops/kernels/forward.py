@@ -1,4 +1,8 @@
-"""The forward steps. A partial or a total is (count, mean, M2) per group."""
+"""The forward steps.
+
+A partial or a total is (count, mean, low, M2) per group, where `low` is what rounding took from the
+mean. Without it, fp32 data near 10,000 would be centred only to within 0.0005.
+"""
 
 import triton
 import triton.language as tl
@@ -45,10 +49,10 @@ def accumulate(sums, pivot, tiles, t, size, job, step, V: tl.constexpr):
 
 @triton.jit
 def moments(count, pivot, linear, square):
-    """(count, mean, M2) from the sums of deviations from a pivot near the mean."""
+    """A partial, from the sums of deviations from a pivot near the mean."""
     shift = linear / tl.maximum(count, 1.0)
-    m2 = square - shift * linear
-    return count, pivot + shift, tl.where(m2 < 0, 0.0, m2)
+    mean, m2 = pivot + shift, square - shift * linear
+    return count, mean, shift - (mean - pivot), tl.where(m2 < 0, 0.0, m2)
 
 
 @triton.jit
@@ -70,11 +74,11 @@ def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
 
 
 @triton.jit
-def pool(count, mean, m2):
+def pool(count, mean, low, m2):
     """Merge [groups, parts] partials along the parts."""
-    total, weighted = sum_pair(count, count * mean, 1)
+    total, weighted = sum_pair(count, count * (mean + low), 1)
     pivot = weighted / tl.maximum(total, 1.0)
-    deviation = tl.where(count > 0, mean - pivot[:, None], 0.0)
+    deviation = tl.where(count > 0, (mean - pivot[:, None]) + low, 0.0)
     linear, square = sum_pair(count * deviation, m2 + count * deviation * deviation, 1)
     return moments(total, pivot, linear, square)
 
@@ -83,35 +87,37 @@ def pool(count, mean, m2):
 def load_moments(t, size, job, first, scalars, V: tl.constexpr):
     """Partials from reduce, or else from SyncBatchNorm's ranks."""
     if V.source == "input":
-        count, mean, m2 = load_partials(t, size, job, first, V)
+        count, mean, low, m2 = load_partials(t, size, job, first, V)
     else:
         rank = first + tl.arange(0, V.tile_parts)[None, :]
         count = read(t.counts, rank, rank < size.parts, 0.0, V)
         index = rank * size.groups + job.group[:, None]
         mean = read(t.rank_mean, index, count > 0, 0.0, V)
         rstd = read(t.rank_rstd, index, count > 0, 1.0, V)
-        m2 = count * (1 / (rstd * rstd) - scalars.eps)
-    return count, mean, m2
+        low, m2 = tl.zeros_like(mean), count * (1 / (rstd * rstd) - scalars.eps)
+    return count, mean, low, m2
 
 
 @triton.jit
 def merge(t, size, job, scalars, V: tl.constexpr):
-    count, mean, m2 = load_moments(t, size, job, 0, scalars, V)
+    count, mean, low, m2 = load_moments(t, size, job, 0, scalars, V)
     first = V.tile_parts
     while first < size.parts:
-        more, other_mean, other_m2 = load_moments(t, size, job, first, scalars, V)
-        delta = other_mean - mean
+        # Chan's update in each lane. The lane's first mean stays, and `low` takes what it moves by.
+        more, next_mean, next_low, next_m2 = load_moments(t, size, job, first, scalars, V)
+        mean = tl.where(count > 0, mean, next_mean)
+        delta = (next_mean - mean) + (next_low - low)
         shift = delta * (more / tl.maximum(count + more, 1.0))
-        mean = tl.where(count > 0, mean + shift, other_mean)
-        m2 += other_m2 + count * shift * delta
+        low += shift
+        m2 += next_m2 + count * shift * delta
         count += more
         first += V.tile_parts
-    return pool(count, mean, m2)
+    return pool(count, mean, low, m2)
 
 
 @triton.jit
 def coefficients(totals, scalars):
-    count, mean, m2 = totals
+    count, mean, _, m2 = totals
     return mean, inverse_root(m2 / tl.maximum(count, 1.0) + scalars.eps)
 
 
@@ -127,7 +133,7 @@ def settle(totals, known, t, size, job, scalars, V: tl.constexpr):
     mean, rstd = coefficients(totals, scalars)
     save_statistics(mean, rstd, job.has_group, t, size, job)
     if t.running_mean is not None:
-        unbiased = totals[2] / (totals[0] - 1)
+        unbiased = totals[3] / (totals[0] - 1)
         if V.pooled:
             blend(t.running_mean, job.group, mean, job.has_group, scalars.momentum, V)
             blend(t.running_var, job.group, unbiased, job.has_group, scalars.momentum, V)
@@ -149,15 +155,18 @@ def normalize(known, tiles, t, size, job, step, V: tl.constexpr):
 @triton.jit
 def apply(totals, known, tiles, t, size, job, scalars, V: tl.constexpr):
     """`totals` is None where an earlier launch, or the caller, has the statistics."""
-    if totals is not None:
-        mean, rstd = coefficients(totals, scalars)
-    elif V.source == "input":
-        mean, rstd = coefficients(load_totals(t, size, job, V), scalars)
+    weight, bias = known
+    if V.source == "input":
+        merged = load_totals(t, size, job, V) if totals is None else totals
+        mean, rstd = coefficients(merged, scalars)
+        if t.x.dtype.element_ty.primitive_bitwidth > 16:
+            # So far below the last place it is only noise, and would spoil constant input's bias.
+            noise = tl.abs(merged[2]) < tl.abs(mean) * (2.0**-63 if V.double else 2.0**-34)
+            bias -= spread(tl.where(noise, 0.0, merged[2]) * rstd, size, V) * weight
     else:
         mean, rstd = load_statistics(t, size, job, scalars, V)
         if V.source == "running":
             save_statistics(mean, rstd, job.has_group & (job.part == 0), t, size, job)
-    weight, bias = known
     per_channel = (
         against_tile(spread(mean, size, V), V),
         against_tile(spread(rstd, size, V) * weight, V),

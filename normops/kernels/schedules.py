@@ -73,8 +73,8 @@ def merge(index, steps, t, size, scalars, V: tl.constexpr):
 @triton.jit
 def apply(index, steps, t, size, scalars, V: tl.constexpr):
     job = locate(index, size, V)
-    if V.early and t.dresidual is not None:
-        gdc_wait()  # reduce writes it, so it cannot be fetched early
+    if V.early and V.rereads:
+        gdc_wait()  # what reduce writes cannot be fetched early
     tiles = start_down(t, size, job, V)
     known = steps.prepare(t, size, job, scalars, V)
     if V.early:
@@ -149,22 +149,10 @@ def normops_kernel(
             gdc_wait()
         finish(index + finishers, t, size, scalars, V)
     elif V.backward:
-        play(
-            index,
-            Steps(
-                backward.prepare, backward.reduce, backward.merge, backward.settle, backward.apply
-            ),
-            t,
-            size,
-            scalars,
-            V,
-        )
+        play(index, Steps(
+            backward.prepare, backward.reduce, backward.merge, backward.settle, backward.apply
+        ), t, size, scalars, V)  # fmt: skip
     else:
-        play(
-            index,
-            Steps(forward.prepare, forward.reduce, forward.merge, forward.settle, forward.apply),
-            t,
-            size,
-            scalars,
-            V,
-        )
+        play(index, Steps(
+            forward.prepare, forward.reduce, forward.merge, forward.settle, forward.apply
+        ), t, size, scalars, V)  # fmt: skip

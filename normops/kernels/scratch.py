@@ -1,7 +1,7 @@
 """What programs leave for each other. Every value has one writer, so no order is left to chance.
 
-partials   [3, set, part]               from reduce to merge
-totals     [3, set]                     from a merge launch to apply
+partials   [4, set, part]               from reduce to merge
+totals     [4, set]                     from a merge launch to apply
 terms      [sample, term, 2, channel]   to finish
 shifts     [set]                        to finish, where the saved mean was rounded
 """
@@ -16,13 +16,14 @@ def set_index(size, job):
 
 
 @triton.jit
-def store_triple(pointers, stride, triple, mask):
-    for plane in tl.static_range(3):
-        tl.store(pointers + plane * stride, triple[plane], mask)
+def store_planes(pointers, stride, values, mask):
+    for plane in tl.static_range(len(values)):
+        tl.store(pointers + plane * stride, values[plane], mask)
 
 
 @triton.jit
-def load_triple(pointers, stride, mask, V: tl.constexpr):
+def load_planes(pointers, stride, mask, V: tl.constexpr):
+    """Backward has only three values, and the compiler drops its fourth load."""
     # Within one launch, L1 may hold a line from before another program wrote it. Only then is it
     # bypassed, because programs that all ask L2 for the same line queue up.
     cache: tl.constexpr = ".cg" if V.role == "lagged" else ""
@@ -30,6 +31,7 @@ def load_triple(pointers, stride, mask, V: tl.constexpr):
         tl.load(pointers, mask, other=0.0, cache_modifier=cache),
         tl.load(pointers + stride, mask, other=0.0, cache_modifier=cache),
         tl.load(pointers + 2 * stride, mask, other=0.0, cache_modifier=cache),
+        tl.load(pointers + 3 * stride, mask, other=0.0, cache_modifier=cache),
     )
 
 
@@ -41,7 +43,7 @@ def count_sets(size):
 @triton.jit
 def store_partial(t, size, job, partial):
     pointers = t.scratch + set_index(size, job) * size.parts + job.part
-    store_triple(pointers, count_sets(size) * size.parts, partial, job.has_group)
+    store_planes(pointers, count_sets(size) * size.parts, partial, job.has_group)
 
 
 @triton.jit
@@ -50,19 +52,19 @@ def load_partials(t, size, job, first, V: tl.constexpr):
     part = first + tl.arange(0, V.tile_parts)[None, :]
     pointers = t.scratch + set_index(size, job)[:, None] * size.parts + part
     mask = job.has_group[:, None] & (part < size.parts)
-    return load_triple(pointers, count_sets(size) * size.parts, mask, V)
+    return load_planes(pointers, count_sets(size) * size.parts, mask, V)
 
 
 @triton.jit
 def store_totals(t, size, job, totals):
     pointers = t.scratch + size.totals_at + set_index(size, job)
-    store_triple(pointers, count_sets(size), totals, job.has_group)
+    store_planes(pointers, count_sets(size), totals, job.has_group)
 
 
 @triton.jit
 def load_totals(t, size, job, V: tl.constexpr):
     pointers = t.scratch + size.totals_at + set_index(size, job)
-    return load_triple(pointers, count_sets(size), job.has_group, V)
+    return load_planes(pointers, count_sets(size), job.has_group, V)
 
 
 @triton.jit

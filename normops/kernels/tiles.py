@@ -193,7 +193,9 @@ def load_tile(pointer, size, job, step, last_use: tl.constexpr, V: tl.constexpr)
     """A tile in its stored type, which takes the fewest registers. Lanes not loaded are zero."""
     origin, _, _ = place(size, job, step, V)
     pointers, mask = pointer + origin + job.offsets, loaded(size, job, step, V)
-    eviction: tl.constexpr = "evict_first" if last_use else V.eviction
+    eviction: tl.constexpr = (
+        "evict_first" if last_use else "evict_last" if V.role == "lagged" else ""
+    )
     return tl.load(pointers, mask, other=0.0, eviction_policy=eviction)
 
 
@@ -201,7 +203,9 @@ def load_tile(pointer, size, job, step, last_use: tl.constexpr, V: tl.constexpr)
 def prefetch_tile(pointer, size, job, step, V: tl.constexpr):
     """Start a tile on its way to L2. Unlike a load, this holds no registers while it waits."""
     origin, _, _ = place(size, job, step, V)
-    offsets = tl.where(loaded(size, job, step, V), job.offsets, -1)
+    offsets = tl.where(
+        loaded(size, job, step, V) & (step >= 0) & (step < job.steps), job.offsets, -1
+    )
     for _ in tl.static_range(V.vector.bit_length() - 1):
         offsets, _odd = tl.split(offsets.reshape(offsets.numel // 2, 2))  # one address per vector
     tl.inline_asm_elementwise(

@@ -1,4 +1,4 @@
-"""`native_batch_norm`, its backward, and the redirects that bring cuDNN's and MIOpen's calls to it."""
+"""`native_batch_norm`, its backward, and the redirects from cuDNN's and MIOpen's ops."""
 
 import functools
 from typing import Any
@@ -95,7 +95,9 @@ def _forward(tensors: Signatures, training: bool) -> Call | str:
     strides, saved = layout.preserved(x), None
     if x.device.type == "cpu":
         strides, saved = _cpu_strides(x), (weight or bias or running_mean or x).dtype
-    return calls.forward(Norm.of(OP, 0, training), strides, x, weight, bias, running_mean, running_var, saved=saved)
+    return calls.forward(
+        Norm.of(OP, 0, training), strides, x, weight, bias, running_mean, running_var, saved=saved
+    )
 
 
 def _flat(parameter: Signature | None) -> Signature | None:
@@ -128,9 +130,10 @@ def _backward(tensors: Signatures, training: bool, keep_layout: bool, *wanted: b
     if (dy.shape, dy.dtype) != (x.shape, x.dtype):
         return "arguments"
     parameter = weight or calls.dense(x.shape[1:2], accumulation_type(x.dtype), x)
+    strides = _gradient_strides(x, dy, training, keep_layout)
     names = ("mean", "rstd") if training else ("running_mean", "running_var")
     return calls.backward(
-        Norm.of(OP, 0, training), _gradient_strides(x, dy, training, keep_layout), (*wanted, False), (parameter, parameter),
+        Norm.of(OP, 0, training), strides, (*wanted, False), (parameter, parameter),
         dy=dy, x=x, weight=weight, **{names[0]: centre, names[1]: spread},
     )  # fmt: skip
 

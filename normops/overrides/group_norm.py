@@ -19,7 +19,7 @@ from ..usage import count_fallback, counters
 OP = "group_norm"
 
 # Stock's CUDA kernel returns contiguous tensors before this release, and keeps channels last since.
-CUDA_KEEPS_LAYOUT = torch.__version__ >= (2, 15)
+CUDA_KEEPS_LAYOUT = torch.__version__ >= "2.15.0a0"
 
 
 def register(registry: Registry) -> None:
@@ -132,7 +132,9 @@ def group_norm(
 
 
 @calls.cached
-def _with_options(tensors: Signatures, groups: int, keep_layout: bool, autocast: bool) -> Call | None:
+def _with_options(
+    tensors: Signatures, groups: int, keep_layout: bool, autocast: bool
+) -> Call | None:
     """A refusal is not counted here: the stock composite raises, or goes on to the leaf."""
     x, weight, bias = tensors
     if _refusal(x, groups, (weight, bias)):

@@ -23,7 +23,7 @@ def register(registry: Registry) -> None:
 
 
 def instance_norm(keep_layout: bool, stock: Kernel, keyset: Any, x: Tensor, *args: Any) -> Tensor:
-    """`args` is weight, bias, both running statistics, use_input_stats, momentum, eps and a flag."""
+    """`args` is weight, bias, both buffers, use_input_stats, momentum, eps and cudnn_enabled."""
     if not gate.admits(keyset, x):
         return stock(keyset, x, *args)
     if not keep_layout:

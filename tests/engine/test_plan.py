@@ -8,8 +8,9 @@ from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normops.engine.plan import Choice, plan
+from normops.engine.plan import plan
 from normops.engine.problem import Hardware, Problem
+from normops.engine.rules import Choice
 from normops.engine.stages import stage
 from normops.engine.tiling import Tile
 from normops.kernels.arguments import Variant
@@ -63,8 +64,25 @@ def test_snapshots():
                 f"{s.variant.role} {s.grid}x({s.variant.tile_rows},{s.variant.tile_channels},{s.variant.tile_span})"
                 for s in stages_of(describe(*case, last)).launches
             ]
-            lines.append(f"{' '.join(map(str, case))} {'last' if last else 'first'}: {', '.join(launches)}")
-    assert_expected_inline("\n".join(lines), """""")
+            lines.append(
+                f"{' '.join(map(str, case))} {'last' if last else 'first'}: {', '.join(launches)}"
+            )
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+group 2 1280 64 first: whole 64x(1,64,64)
+group 2 1280 64 last: whole 64x(64,64,1)
+group 16 320 4096 first: whole 512x(1,16,512)
+group 16 320 4096 last: reduce 880x(64,64,1), merge 512x(1,1,1), apply 2560x(64,64,1)
+group 1 128 1048576 first: lagged 17016x(1,1,4096)
+group 1 128 1048576 last: reduce 1024x(64,64,1), merge 32x(1,1,1), apply 16384x(64,64,1)
+batch 256 512 49 first: reduce 392x(64,64,1), merge 512x(1,1,1), apply 784x(64,64,1)
+batch 256 512 49 last: reduce 528x(64,64,1), merge 512x(1,1,1), apply 784x(64,64,1)
+batch 256 256 3136 first: reduce 8192x(1,1,4096), merge 256x(1,1,1), apply 65536x(1,1,4096)
+batch 256 256 3136 last: reduce 1568x(64,64,1), merge 256x(1,1,1), apply 25088x(64,64,1)
+instance 8 512 31999 first: whole 4096x(1,1,8192)
+instance 8 512 31999 last: reduce 4032x(64,64,1), merge 4096x(1,1,1), apply 16000x(64,64,1)""",
+    )
 
 
 @seeded
@@ -76,7 +94,9 @@ def test_jobs_cover_the_problem_within_32_bits(problem, hardware):
         assert tiling.rows * tiling.row_steps * tiling.row_chunks >= seen.rows
         assert tiling.span * tiling.span_steps * tiling.span_chunks >= seen.span
         assert tiling.channels * tiling.pieces * tiling.blocks >= seen.channels
-        assert (tiling.rows - 1) * seen.channels * seen.span + (tiling.channels - 1) * seen.span < 2**31 - 2**20
+        assert (tiling.rows - 1) * seen.channels * seen.span + (
+            tiling.channels - 1
+        ) * seen.span < 2**31 - 2**20
         assert max(tiling.rows * tiling.row_steps, tiling.span * tiling.span_steps) < 2**30
         assert tiling.rows * tiling.channels * tiling.span <= 128 * 32 * tiling.warps
     assert all(0 < launch.grid < 2**31 for launch in stages_of(problem, hardware).launches)
@@ -89,7 +109,9 @@ def test_forward_kernels_do_not_depend_on_the_batch(problem, hardware):
     together = dataclasses.replace(problem, backward=False)
     alone = dataclasses.replace(together, samples=1)
     assert plan(together, hardware).tiling == plan(alone, hardware).tiling
-    kernels = [[(s.variant, s.warps) for s in stages_of(p, hardware).launches] for p in (together, alone)]
+    kernels = [
+        [(s.variant, s.warps) for s in stages_of(p, hardware).launches] for p in (together, alone)
+    ]
     assert kernels[0] == kernels[1]
 
 
@@ -117,7 +139,7 @@ def test_other_devices_get_nothing_that_is_nvidias(problem):
     for launch in stages_of(problem, Hardware()).launches:
         variant = launch.variant
         assert variant.role != "lagged"
-        assert not (variant.waits or variant.signals or variant.prefetch)
+        assert not any([variant.waits, variant.signals, variant.prefetch])
         assert launch.warps <= 16  # 1,024 threads where a warp has 64
 
 
@@ -144,6 +166,8 @@ def test_many_resolutions_share_few_kernels(op, samples, channels, itemsize, las
             (launch.variant, launch.warps)
             for positions in sizes
             for backward in (False, True)
-            for launch in stages_of(describe(op, samples, channels, positions, last, 32, itemsize, backward)).launches
+            for launch in stages_of(
+                describe(op, samples, channels, positions, last, 32, itemsize, backward)
+            ).launches
         }
         assert len(kernels) <= 40

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from normops.engine import calls
-from normops.engine.plan import Choice
+from normops.engine.rules import Choice
 from normops.engine.tiling import Tile
 from tools.memory import arrange
 from tools.trial import forced
@@ -17,7 +17,8 @@ from ..common import OPS, SCHEDULES, enabled, layer, needs_gpu, randn, usage
 pytestmark = needs_gpu
 
 CHOICES = {
-    name: Choice(name, Tile(4, 2), steps=2) for name in {c.schedule for c in SCHEDULES.values()}
+    name: Choice(name, Tile(4, 2), steps=2, prefetch=2)
+    for name in {c.schedule for c in SCHEDULES.values()}
 }
 each_schedule = pytest.mark.parametrize("schedule", sorted(CHOICES))
 

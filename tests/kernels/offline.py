@@ -23,6 +23,7 @@ CASES = [
     Case("resident", "group", (2, 1280, 8, 8), torch.float16, 32),
     Case("uneven", "group", (2, 320, 8, 8), torch.bfloat16, 32, layout="last"),
     Case("ragged", "instance", (8, 512, 31999), torch.bfloat16),
+    Case("short and ragged", "group", (64, 2048, 7, 7), torch.bfloat16, 32),
     Case("long", "group", (1, 128, 1024, 1024), torch.bfloat16, 32),
     Case("columns", "batch", (256, 512, 7, 7), torch.float32),
     Case("channels last", "batch", (32, 64, 56, 56), torch.float64, layout="last"),
@@ -31,12 +32,41 @@ CASES = [
 
 def kernels(case, backward):
     norm, inputs, outputs = describe(case, backward, torch.device("cpu"))
-    call = run.Call(norm._replace(activation="silu"), inputs, outputs)
+    call = run.Call(
+        norm if case.name == "uneven" else norm._replace(activation="silu"), inputs, outputs
+    )
     dtypes = {name: t.dtype for name, t in call.signatures.items()}
     dtypes |= {"scratch": run.accumulation_type(case.dtype), "counters": torch.int32}
     tensors = Tensors(**{name: torch.empty(1, dtype=dtype) for name, dtype in dtypes.items()})
     for stage in call.stages.launches:
         yield stage.variant, launch.run_stage(stage, tensors, (0.0, 0.0, 0.0), warmup=True)
+
+
+def has_only_plain_loops(ptx):
+    """Whether every loop has one entry. ptxas 12.8 miscompiles barriers in kernels with others."""
+    successors, label, falls = {"start": set()}, "start", True
+    for line in ptx.splitlines():
+        if found := re.match(r"(\$L__BB\w+):", line):
+            successors[label] |= {found[1]} if falls else set()
+            label, falls = found[1], True
+            successors[label] = set()
+        elif found := re.match(r"\s*(@\S+)?\s*(?:bra\S*\s+(\$L__BB\w+)|ret);", line):
+            successors[label] |= {found[2]} - {None}
+            falls = bool(found[1])
+    # Such a graph collapses to its start as each block is folded into its only predecessor.
+    while len(successors) > 1:
+        for block in successors.keys() - {"start"}:
+            sources = [
+                source for source in successors.keys() - {block} if block in successors[source]
+            ]
+            if len(sources) <= 1:
+                targets = successors.pop(block)
+                for source in sources:
+                    successors[source] = (successors[source] | targets) - {block}
+                break
+        else:
+            return False
+    return True
 
 
 def main(backend):
@@ -47,12 +77,19 @@ def main(backend):
     for case in CASES:
         for variant, kernel in [*kernels(case, False), *kernels(case, True)]:
             print(variant.role)
+            assert backend != "cuda" or has_only_plain_loops(kernel.asm["ptx"]), variant
             if backend != "cuda" or variant.role in ("merge", "finish"):
                 continue
-            assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernel.asm["ptx"]), f"narrow loads: {variant}"
+            assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernel.asm["ptx"]), (
+                f"narrow loads: {variant}"
+            )
             tile = variant.tile_rows * variant.tile_channels * variant.tile_span
-            for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]):
-                assert math.prod(map(int, shape.split("x"))) < tile, f"a tile changes layout: {variant}"
+            for shape in re.findall(
+                r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]
+            ):
+                assert math.prod(map(int, shape.split("x"))) < tile, (
+                    f"a tile changes layout: {variant}"
+                )
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ import dataclasses
 import pytest
 import torch
 
+from normops.engine.rules import Choice
+from normops.engine.tiling import Tile
 from normops.formula import ACTIVATIONS
 from tools.trial import Trial
 
@@ -46,6 +48,13 @@ def test_fusion_on_schedule(schedule, layout):
 def test_rows_and_span_at_once(schedule):
     trial = Trial("group", (2, 4, 3, 5, 12), 2, layout="video", route="functional")
     dataclasses.replace(trial, choice=SCHEDULES[schedule]).check(DEVICE)
+
+
+@pytest.mark.parametrize("warps", [4, 8])
+def test_ragged_loop_with_one_vector_a_thread(warps):
+    """Small enough for LLVM to merge two copies of its stores; see `sweep_down`."""
+    choice = Choice("whole", Tile(warps, vectors=1, window=16))
+    Trial("group", (2, 128, 49), 2, BF16, choice=choice).check(DEVICE)
 
 
 @pytest.mark.parametrize("residual", [False, True])

@@ -1,0 +1,138 @@
+"""Which schedule and tile suit a problem. `tools/sweep.py` measures what these rules rest on.
+
+Forward rules never read `samples`, so that a sample's sums run in the same order in any batch.
+"""
+
+from dataclasses import dataclass, replace
+
+from .problem import VECTOR_BYTES, Hardware, Problem
+from .tiling import Tile, ceil_div, power_of_two
+
+KIB, MIB = 2**10, 2**20
+SCHEDULES = ("whole", "pair", "split", "lagged")
+
+STREAM = Tile(4, 4)  # 8 KiB: enough programs fit on a multiprocessor to hide each other's barriers
+AHEAD = 2  # tiles to prefetch; registers alone keep too few bytes in flight
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What tuning decides. The sweep and the tests put their own in place of `choose`'s."""
+
+    schedule: str
+    tile: Tile
+    steps: int = 1  # tiles per job, unless jobs own whole sets
+    apply_tile: Tile | None = None  # split: apply may cut the tensor its own way
+    apply_steps: int = 1
+    lag_bytes: int = 0
+    prefetch: int = 0
+    columns: bool = False  # split: tile as if each channel, or each place in a span, stood alone
+
+
+def choose(problem: Problem, hardware: Hardware) -> Choice:
+    if problem.channels_last:
+        return _channels_last(problem, hardware)
+    return _channels_first(problem, hardware)
+
+
+def _samples(problem: Problem) -> int:
+    """As many as a rule may count on."""
+    return problem.samples if problem.backward else 1
+
+
+def _channels_last(problem: Problem, hardware: Hardware) -> Choice:
+    if not problem.reduces:
+        return Choice("split", Tile(4, 2, line=512))
+    uneven = problem.width != power_of_two(problem.width)
+    # Two sectors a row is the least that uses memory well. Lone channels settle for 16 of them,
+    # because a channel's sums cost as much as a group's.
+    line = 16 * problem.itemsize if problem.width == 1 else 64
+    group_bytes = problem.width * problem.itemsize
+    held = problem.rows * max(group_bytes, line)
+    # Longer than this, one program takes longer than three launches. Uneven groups waste lanes.
+    if held <= (24 if uneven else 64) * KIB and group_bytes <= 4 * KIB:
+        if held > 32 * KIB and problem.itemsize == 4:
+            return Choice("whole", Tile(16, 8, line))  # still fits in registers
+        warps = 8 if held > 32 * KIB or (problem.width == 1 and held > 8 * KIB) else 4
+        if _samples(problem) * problem.sample_bytes > 12 * hardware.multiprocessors * held:
+            warps = min(
+                warps, ceil_div(power_of_two(held), 8 * KIB)
+            )  # plenty of programs: spare their barriers
+        return Choice("whole", Tile(warps, 4, line), prefetch=AHEAD)
+    if not uneven and problem.rows <= 8192 and problem.sample_bytes <= 4 * MIB and problem.pooled:
+        return Choice("pair", Tile(4, 8, line=64))  # few enough partials for every program to merge
+    return _split_rows(problem, hardware, columns=uneven)
+
+
+def _split_rows(problem: Problem, hardware: Hardware, columns: bool) -> Choice:
+    size = _samples(problem) * problem.sample_bytes
+    # A job ends in costly sums across threads, so jobs are as long as still fills the GPU once.
+    steps = ceil_div(size, STREAM.bytes * (3 if problem.backward else 4) * hardware.multiprocessors)
+    fewest = 4 if columns else 2
+    if not (problem.pooled or problem.backward):
+        # The batch is likely to be larger than the one sample that this may count on.
+        fewest = 6 if problem.width > 1 else 4
+    steps = min(max(steps, fewest), 32)
+    # A set's partials are merged by one program, so their number must not grow without end.
+    steps = max(steps, problem.rows // 2**18)
+    apply: tuple[Tile, int] = STREAM, 1 if problem.backward else 2
+    if problem.sample_bytes >= 128 * MIB and problem.backward:
+        apply = Tile(4, 2, line=256), 4  # nothing is cached, and long rows stream best
+    return Choice("split", STREAM, steps, *apply, prefetch=AHEAD, columns=columns)
+
+
+def _channels_first(problem: Problem, hardware: Hardware) -> Choice:
+    span_bytes = problem.span * problem.itemsize
+    # On a short span, 8-byte accesses beat a window, whose ends are stored value by value.
+    halved = span_bytes % VECTOR_BYTES == 8 and span_bytes < 512
+    window = 2**30 if halved else 64
+    odd = span_bytes % VECTOR_BYTES != 0 and not halved
+    if problem.pooled and problem.rows >= 128 and span_bytes < (KIB if odd else 64):
+        return _split_rows(problem, hardware, columns=True)
+    stream = replace(STREAM, window=window)
+    if not problem.reduces:
+        return Choice("split", stream)
+
+    # A program can own a set if that is quick, or if there are sets enough to fill the GPU.
+    sets = _samples(problem) * problem.groups
+    most = 256 * KIB if sets > hardware.multiprocessors else 32 * KIB
+    if sets >= hardware.multiprocessors * (0.75 if problem.backward else 0.2):
+        most = max(most, 128 * KIB)
+    if problem.set_bytes <= most and problem.width <= 512:
+        return Choice("whole", replace(_owning_tile(problem, odd), window=window), prefetch=AHEAD)
+
+    size = _samples(problem) * problem.sample_bytes
+    uncached = size >= 0.8 * hardware.l2_bytes > 0
+    if uncached and problem.pooled and not problem.backward:
+        # BatchNorm's sets are strewn over the tensor, and split reads it in memory order.
+        return Choice("split", stream, max(8, problem.set_bytes // (64 * MIB)), stream)
+    # Past L2's size a second launch would read memory again. Lagged keeps a set in L2 instead.
+    if uncached and hardware.nvidia and problem.set_bytes <= hardware.l2_bytes / 3.5:
+        steps = (
+            2 if problem.set_bytes <= (4 if problem.backward else 8) * MIB or problem.pooled else 4
+        )
+        ahead = 0 if problem.backward else AHEAD
+        return Choice("lagged", stream, steps, lag_bytes=hardware.l2_bytes // 32, prefetch=ahead)
+    # Wider groups' backward has a finish, which can share the apply launch only after a merge.
+    if problem.set_bytes <= 4 * MIB and (problem.width == 1 or not problem.backward):
+        return Choice(
+            "pair", replace(stream, vectors=4 if problem.backward else 8), 1 + problem.backward
+        )
+    return Choice("split", stream, max(2, problem.set_bytes // (64 * MIB)), stream)
+
+
+def _owning_tile(problem: Problem, odd: bool) -> Tile:
+    held = problem.rows * power_of_two(problem.width) * problem.span * problem.itemsize
+    if held > 96 * KIB:
+        return Tile(16, 4) if problem.pooled and problem.backward else Tile(16, 2)
+    if held > 16 * KIB or (problem.pooled and (odd or held > 8 * KIB)):
+        # Backward keeps sums for each channel, which leaves fewer registers for the tile.
+        return Tile(8, 2 if problem.backward and problem.width > 8 else 4)
+    if odd:
+        # Windows are costly in registers. One tile for all sizes also spares compilations.
+        return Tile(4, 2, stretch=256)
+    # The set stays in registers. Backward holds two tensors, so small sets get twice the threads.
+    if problem.backward and held <= 8 * KIB:
+        return Tile(max(power_of_two(held) // KIB, 4), 2)
+    warps = max(power_of_two(held) // (2 * KIB), 1)
+    return Tile(4, 8) if warps == 8 else Tile(warps, 4)
