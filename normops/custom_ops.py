@@ -113,6 +113,13 @@ def _(
     return _filled(tuple(wanted), mean, 4)
 
 
+def laid_out_like(x: Tensor, tensor: Tensor) -> Tensor:
+    """Traced, so that a compiler can have the tensor's producer write this layout at no cost."""
+    if tensor.stride() == x.stride():
+        return tensor
+    return torch.empty_like(x, dtype=tensor.dtype).copy_(tensor)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, weight, bias, residual, running_mean, _, op, groups, activation, eps, slope = inputs[:11]
     ctx.rest = op, groups, running_mean is None, activation, eps, slope
@@ -130,7 +137,9 @@ def _differentiate(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...
         kind = Norm.of(op, groups, training, activation)
         gradients = formula.gradients(kind, dy, saved[:4], wanted, saved[4], saved[5], eps, slope)
     elif any(wanted):
-        found = norm_backward(dy, *saved, op, groups, training, activation, slope, wanted)
+        found = norm_backward(
+            laid_out_like(saved[0], dy), *saved, op, groups, training, activation, slope, wanted
+        )
         gradients = [t if want else None for t, want in zip(found, wanted, strict=True)]
     return *gradients[:3], dy if passes_through else gradients[3], *[None] * 9
 

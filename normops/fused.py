@@ -95,6 +95,8 @@ def traced(layer: Layer, dtype: torch.dtype, x: Tensor, *others: Any) -> Tensor:
     """The op mutates nothing, so that a compiler may run it twice: buffers are updated here."""
     weight, bias, running_mean, running_var, residual = others
     frozen = (None, None) if layer.training else (running_mean, running_var)
+    if residual is not None:
+        residual = custom_ops.laid_out_like(x, residual)
     tracks = layer.training and running_mean is not None
     y, _, _, mean, var = custom_ops.norm(
         x, weight, bias, residual, *frozen, layer.op, layer.groups, layer.activation,

@@ -41,6 +41,10 @@ def fsdp(rank):
     for scope in (normops.disabled(), enabled()):
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         sharded = fully_shard(copy.deepcopy(model), mesh=mesh, mp_policy=policy)
+        for buffer in filter(torch.is_floating_point, sharded.buffers() if not errors else []):
+            buffer.data = (
+                buffer.data.bfloat16()
+            )  # stock's backward rejects bf16 weights with fp32 buffers
         with scope:
             shards = [t.to_local().flatten() for t in gradients(sharded, x)]
         own = [t.chunk(2)[rank] for t in (exact / 2).split([2 * len(shard) for shard in shards])]

@@ -32,7 +32,7 @@ class Block(nn.Module):
 
 def resnet(m, x):
     y = m.bn(x.sin())
-    y += m.other(m.conv(x))
+    y += m.other(x.cos())
     return m.relu(y)
 
 

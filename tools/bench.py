@@ -134,6 +134,14 @@ def warm(item: tuple[Case, str, list[str], bool]) -> Work:
     return functools.partial(measure, layer, implementations, eager)
 
 
+@torch.no_grad()
+def floor(xs: list[Tensor], dys: list[Tensor]) -> dict[str, float]:
+    return {
+        "forward": graph_time(lambda: [-x for x in xs]),
+        "both": graph_time(lambda: [-x for x in xs] + list(map(torch.add, xs, dys))),
+    }
+
+
 def measure(layer: Layer, implementations: dict[str, Any], eager: bool) -> dict[str, Any]:
     case, times, errors = layer.case, {}, {}
     works: dict[str, dict[str, tuple[Scope, Work]]] = {"forward": {}, "both": {}}
@@ -141,11 +149,7 @@ def measure(layer: Layer, implementations: dict[str, Any], eager: bool) -> dict[
         xs = [case.tensor().requires_grad_() for _ in range(case.copies)]
         values = [case.tensor() - 0.5 for _ in xs]
         exact = layer.exact(xs[0], values[0])
-        with torch.no_grad():
-            times["floor"] = {
-                "forward": graph_time(lambda: [-x for x in xs]),
-                "both": graph_time(lambda: [-x for x in xs] + list(map(torch.add, xs, values))),
-            }
+        times["floor"] = floor(xs, values)
         for name, (scope, function) in implementations.items():
             with scope():
                 y = function(xs[0]).detach()
@@ -155,6 +159,10 @@ def measure(layer: Layer, implementations: dict[str, Any], eager: bool) -> dict[
                 works["forward"][name] = scope, lambda function=function: [function(x) for x in xs]  # type: ignore[misc]
                 works["both"][name] = scope, functools.partial(layer.step, function, xs, dys)
                 times[name] = {part: graph_time(works[part][name][1]) for part in works}
+        # The first timing after memory was freed can be a tenth slow, which would flatter the rest.
+        times["floor"] = {
+            part: min(us, times["floor"][part]) for part, us in floor(xs, values).items()
+        }
         for part in works if eager else ():
             for name, wall in wall_times(works[part]).items():
                 times[name][f"eager {part}"] = wall

@@ -57,6 +57,8 @@ def running_statistics(
 def activate(z: Tensor, activation: str | None, negative_slope: float = 0.01) -> Tensor:
     if activation == "leaky_relu":
         return F.leaky_relu(z, negative_slope)
+    if activation == "hardswish":  # stock's CUDA kernel has an fp32 constant even in fp64
+        return z * (z + 3).clamp(0, 6) / 6
     return getattr(F, activation)(z) if activation else z
 
 

@@ -24,10 +24,12 @@ _compiling = threading.Lock()
 Direct = tuple[Any, int, tuple[Any, ...], tuple[Any, ...]]
 
 
-def run_stage(stage: Stage, tensors: Tensors, scalars: Scalars, warmup: bool = False) -> Any:
+def run_stage(
+    stage: Stage, tensors: Tensors, scalars: Scalars, warmup: bool = False, **options: Any
+) -> Any:
     """Triton's ordinary launch. With `warmup` it only compiles."""
-    # Other backends reject options that they do not know.
-    options = {"launch_pdl": True} if stage.variant.waits else {}
+    if stage.variant.waits:
+        options["launch_pdl"] = True
     return normops_kernel.run(
         tensors, *scalars, *stage.sizes, stage.variant,
         grid=(stage.grid,), warmup=warmup, num_warps=stage.warps, **options,
@@ -45,6 +47,8 @@ class Launcher:
 
     def __init__(self, stages: Sequence[Stage], device: torch.device) -> None:
         self.stages, self.device, self.index = stages, device, device.index
+        # Triton is making fused multiply-adds opt-in. Other backends reject unknown options.
+        self.options = {"enable_fp_fusion": True} if device.type == "cuda" else {}
         self.compiled = False
         self.direct: list[Direct] = []
 
@@ -60,7 +64,7 @@ class Launcher:
                 self._launch_directly(tensors, scalars)
             else:
                 for stage in self.stages:
-                    run_stage(stage, Tensors(*tensors), scalars)
+                    run_stage(stage, Tensors(*tensors), scalars, **self.options)
 
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         if self.device.type == "cpu":
@@ -70,7 +74,9 @@ class Launcher:
     def _compile(self, tensors: Tensors, scalars: Scalars) -> None:
         """Load every stage before any runs, so that a failure leaves no buffer half updated."""
         with _compiling:
-            kernels = [run_stage(stage, tensors, scalars, warmup=True) for stage in self.stages]
+            kernels = [
+                run_stage(stage, tensors, scalars, True, **self.options) for stage in self.stages
+            ]
             for kernel in filter(None, kernels):  # the interpreter compiles nothing
                 kernel._init_handles()
         if is_nvidia(self.device) and triton.__version__ in DIRECT_VERSIONS:

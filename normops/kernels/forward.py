@@ -166,7 +166,8 @@ def apply(totals, known, tiles, t, size, job, scalars, V: tl.constexpr):
     else:
         mean, rstd = load_statistics(t, size, job, scalars, V)
         if V.source == "running":
-            save_statistics(mean, rstd, job.has_group & (job.part == 0), t, size, job)
+            first = tl.where(job.has_group, job.part, 1) == 0
+            save_statistics(mean, rstd, first, t, size, job)
     per_channel = (
         against_tile(spread(mean, size, V), V),
         against_tile(spread(rstd, size, V) * weight, V),

@@ -140,6 +140,8 @@ def _backward(tensors: Signatures, training: bool, keep_layout: bool, *wanted: b
 
 def redirect(leaf: Kernel, reserves: bool, stock: Kernel, keyset: Any, *args: Any) -> Any:
     """`args` is `native_batch_norm`'s. cuDNN's op has one more output, for its own backward."""
+    if args[0].dim() > 5:
+        return stock(keyset, *args)  # which rejects it
     tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:5])
     if tracked or not gate.admits(keyset, args[0]):
         outputs = torch.native_batch_norm(*args)

@@ -24,7 +24,8 @@ def register(registry: Registry) -> None:
 
 def instance_norm(keep_layout: bool, stock: Kernel, keyset: Any, x: Tensor, *args: Any) -> Tensor:
     """`args` is weight, bias, both buffers, use_input_stats, momentum, eps and cudnn_enabled."""
-    if not gate.admits(keyset, x):
+    # Whether stock takes a rank above 5 depends on whether it picks cuDNN, so it decides.
+    if not gate.admits(keyset, x) or x.dim() > 5:
         return stock(keyset, x, *args)
     if not keep_layout:
         # Here and not inside the call, so that backward finds the copy and need not repeat it.

@@ -6,6 +6,13 @@ from ..common import output_of
 
 
 @pytest.mark.parametrize(("backend", "more"), [("cuda", {"lagged"}), ("hip", set())])
-def test_every_role_compiles(backend, more):
-    roles = output_of("-m", "tests.kernels.offline", backend, TRITON_INTERPRET=None)
+def test_every_role_compiles(backend, more, tmp_path):
+    roles = output_of(
+        "-m",
+        "tests.kernels.offline",
+        backend,
+        TRITON_INTERPRET=None,
+        TRITON_STORE_BINARY_ONLY=None,
+        TRITON_CACHE_DIR=str(tmp_path),
+    )
     assert set(roles.split()) == {"whole", "reduce", "merge", "apply", "finish"} | more

@@ -207,6 +207,9 @@ BAD_CALLS = {
 }
 if ON_GPU:
     BAD_CALLS |= {
+        "cuDNN: rank 6": lambda: F.batch_norm(
+            randn(*[2] * 6), None, None, randn(2), randn(2), True
+        ),
         "two devices": lambda: F.group_norm(randn(2, 4, 3), 2, torch.ones(4)),
         "fp16 with fp32": lambda: F.group_norm(randn(2, 4, 3).half(), 2, randn(4)),
         "batch: two devices": lambda: F.batch_norm(

@@ -143,11 +143,17 @@ def test_fp64_scalars_keep_their_precision(op, layout):
 
 @each_op
 @each_layout
-@pytest.mark.parametrize("shape", [(5, 6), (2, 6, 3, 5), (2, 6, 3, 5, 7), (2, 6, 2, 3, 2, 3)])
+@pytest.mark.parametrize("shape", [(5, 6), (2, 6, 3, 5), (2, 6, 3, 5, 7)])
 def test_ranks(op, layout, shape):
     if op == "instance" and len(shape) == 2:
         shape = (*shape, 7)
     trial(op, shape, 2, layout).check(DEVICE)
+
+
+@each_layout
+@pytest.mark.parametrize("op", ["group", "batch"])
+def test_rank_6(op, layout):
+    trial(op, (2, 6, 2, 3, 2, 3), 2, layout, dtype=BF16).check(DEVICE)
 
 
 @each_op
