@@ -1,8 +1,10 @@
 """`normops::norm` and `normops::norm_backward`: the kernels as ops that a compiler can hold.
 
-An op cannot return None, so an output that is not wanted is an empty tensor.
+An op cannot return None, so an output that is not wanted is an empty tensor. Inductor's disk cache
+knows an op only by its name and arguments: a release that reshapes an output must change those too.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,32 +41,31 @@ def norm(
     kind = Norm.of(op, groups, running_mean is None, activation)
     outputs = _forward_call(tensors, kind, tracks, dtype)(tensors, (eps, 0.0, negative_slope))
     counters[op].forward += 1
-    return _filled(outputs, outputs[1])
+    # With frozen statistics, the last two outputs are the inputs of the same names.
+    return _filled(outputs if tracks else (*outputs[:3], None, None), outputs[1])
 
 
 @calls.cached
 def _forward_call(tensors: Signatures, kind: Norm, tracks: bool, dtype: torch.dtype) -> Call:
     names = "x", "weight", "bias", "residual", "running_mean", "running_var"
     x, inputs = tensors[0], dict(zip(names, tensors, strict=True))
-    statistic = calls.dense(calls.statistics_shape(kind, x.shape), accumulation_type(x.dtype), x)
-    term = calls.dense(x.shape[1:2], statistic.dtype, x) if tracks else None
+    wide = accumulation_type(x.dtype)
+    mean, rstd = (calls.dense(shape, wide, x) for shape in calls.statistics_shapes(kind, x))
+    term = calls.dense(x.shape[1:2], wide, x) if tracks else None
     out = x._replace(strides=layout.preserved(x), dtype=dtype)
-    outputs = {"out": out, "mean": statistic, "rstd": statistic}
-    return Call(
-        kind, inputs, outputs | ({"running_mean": term, "running_var": term} if tracks else {})
-    )
+    outputs = {"out": out, "mean": mean, "rstd": rstd, "running_mean": term, "running_var": term}
+    return Call(kind, inputs, outputs)
 
 
-def _filled(outputs: tuple[Any, ...], like: Tensor, length: int = 5) -> Any:
-    padded = *outputs, *[None] * (length - len(outputs))
-    return tuple([like.new_empty(0) if tensor is None else tensor for tensor in padded])
+def _filled(outputs: Sequence[Tensor | None], like: Tensor) -> Any:
+    return tuple([like.new_empty(0) if tensor is None else tensor for tensor in outputs])
 
 
 @norm.register_fake
 def _(x: Tensor, *args: Any) -> Any:
     running_mean, _, op, groups, activation, _, _, tracks, dtype = args[3:]
-    shape = calls.statistics_shape(Norm.of(op, groups, running_mean is None, activation), x.shape)
-    shapes = [shape, shape] + [x.shape[1:2] if tracks else (0,)] * 2
+    shapes = calls.statistics_shapes(Norm.of(op, groups, running_mean is None, activation), x)
+    shapes += [x.shape[1:2] if tracks else (0,)] * 2
     statistics = [x.new_empty(shape, dtype=accumulation_type(x.dtype)) for shape in shapes]
     return torch.empty_like(x, dtype=dtype), *statistics
 
@@ -90,7 +91,7 @@ def norm_backward(
     call = _backward_call(tensors, Norm.of(op, groups, training, activation), *wanted)
     gradients = call(tensors, (0.0, 0.0, negative_slope))
     counters[op].backward += 1
-    return _filled(gradients, mean, 4)
+    return _filled(gradients, mean)
 
 
 @calls.cached
@@ -110,7 +111,7 @@ def _(
         None if residual is None else torch.empty_like(x, dtype=residual.dtype),
     )
     wanted = [t if want else None for t, want in zip(gradients, args[-1], strict=True)]
-    return _filled(tuple(wanted), mean, 4)
+    return _filled(wanted, mean)
 
 
 def laid_out_like(x: Tensor, tensor: Tensor) -> Tensor:

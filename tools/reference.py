@@ -1,5 +1,7 @@
 """The norms by their definition, in fp64. This shares no code with normops."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,20 @@ from torch import Tensor
 
 def along_channels(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(*vector.shape, *[1] * (x.dim() - 2))
+
+
+class _Broadcast(torch.autograd.Function):
+    """`along_channels`, with a backward sum that is exact enough to judge another fp64 sum by."""
+
+    @staticmethod
+    def forward(ctx: Any, vector: Tensor, x: Tensor) -> Tensor:
+        ctx.dims = [0] * (vector.dim() == 1) + list(range(2, x.dim()))
+        return along_channels(vector, x).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, terms: Tensor) -> tuple[Tensor, None]:
+        coarse = (terms * 2**16).round() / 2**16  # these add up without rounding
+        return coarse.sum(ctx.dims) + (terms - coarse).sum(ctx.dims), None
 
 
 def as_sets(op: str, x: Tensor, groups: int | None) -> Tensor:
@@ -42,8 +58,8 @@ def norm(
     else:
         z = standardize(op, x, groups, eps)
     if weight is not None:
-        z = z * along_channels(weight.double(), x)
-    return z if bias is None else z + along_channels(bias.double(), x)
+        z = z * _Broadcast.apply(weight.double(), x)
+    return z if bias is None else z + _Broadcast.apply(bias.double(), x)
 
 
 def running_statistics(

@@ -6,6 +6,7 @@ Outputs are poisoned and fenced by guard bytes. A failure prints a line that rep
 import argparse
 import dataclasses
 import itertools
+import math
 import multiprocessing
 import random
 import time
@@ -52,6 +53,13 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         prefetch=rng.choice([0, 2]),
         columns=rng.random() < 0.3,
     )
+    if choice.schedule == "whole":
+        # The planner gives no program more than some dozens of tiles to add up in series.
+        while (
+            math.prod(sides) * samples * max(width, 32) * dtype.itemsize > 64 * tile.bytes
+            and max(sides) > 8
+        ):
+            sides[sides.index(max(sides))] //= 2
     return Trial(
         op,
         (samples, groups * width, *sides),
@@ -103,6 +111,8 @@ def work(args: argparse.Namespace, job: int) -> tuple[int, int]:
         except Exception as error:
             failed += 1
             print(f"{reproduction(trial, args.device)}  # {error!r:.200}", flush=True)
+            if "CUDA" in str(error):  # the context is lost, and every later call would fail too
+                return done + 1, failed
         done += 1
     return done, failed
 

@@ -72,17 +72,17 @@ def warm_then_measure(warm: Callable[[Any], Work], items: Sequence[Any], jobs: i
     `warm(item)` compiles all that the item needs and returns the work that measures it.
     """
     spawn, jobs = multiprocessing.get_context("spawn"), min(jobs, len(items))
-    with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(jobs)]
-        pinned = list(zip(itertools.cycle(workers), enumerate(items)))
-        warming = [worker.submit(_warm, warm, index, item) for worker, (index, item) in pinned]
-        for done, future in enumerate(as_completed(warming), 1):
-            future.result()
-            print(f"compiled {done}/{len(items)}", end="\r", file=sys.stderr, flush=True)
-        results = []
-        for worker, (index, _) in pinned:
-            results.append(worker.submit(_measure, index).result())
-            print(f"measured {index + 1}/{len(items)}", end="\r", file=sys.stderr, flush=True)
+    # They are left to end with this process, as one that has run Inductor is slow to.
+    workers = [ProcessPoolExecutor(1, spawn) for _ in range(jobs)]
+    pinned = list(zip(itertools.cycle(workers), enumerate(items)))
+    warming = [worker.submit(_warm, warm, index, item) for worker, (index, item) in pinned]
+    for done, future in enumerate(as_completed(warming), 1):
+        future.result()
+        print(f"compiled {done}/{len(items)}", end="\r", file=sys.stderr, flush=True)
+    results = []
+    for worker, (index, _) in pinned:
+        results.append(worker.submit(_measure, index).result())
+        print(f"measured {index + 1}/{len(items)}", end="\r", file=sys.stderr, flush=True)
     print(file=sys.stderr)
     return results
 

@@ -152,7 +152,8 @@ class Trial:
         return self._results(self._exact, {name: t.double() for name, t in tensors.items()})
 
     def stock_results(self, tensors: Results) -> Results:
-        return self._results(self._stock, tensors)
+        # cuDNN faults on a gradient that starts off a 16-byte boundary.
+        return self._results(self._stock, tensors | {"dy": tensors["dy"].clone()})
 
     def scale(self, name: str) -> float:
         """A parameter's gradient is a sum of terms near 1, however small it turns out."""

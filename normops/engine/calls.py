@@ -74,8 +74,10 @@ def refusal(x: Signature, *others: Signature | None) -> str | None:
     return None
 
 
-def statistics_shape(norm: Norm, shape: Sequence[int]) -> tuple[int, ...]:
-    return (shape[1],) if norm.pooled else (shape[0], norm.groups or shape[1])
+def statistics_shapes(norm: Norm, x: Any) -> list[tuple[int, ...]]:
+    """Of mean and rstd. Where x is as precise as the mean, the mean comes in two parts."""
+    sets = (x.shape[1],) if norm.pooled else (x.shape[0], norm.groups or x.shape[1])
+    return [(2, *sets) if x.dtype.itemsize > 2 and norm.source == "input" else sets, sets]
 
 
 def forward(
@@ -89,13 +91,16 @@ def forward(
     residual: Signature | None = None,
     saved: torch.dtype | None = None,
 ) -> Call:
-    """Takes the tensors above, in that order, and returns y in `strides`, mean and rstd."""
-    statistic = dense(statistics_shape(norm, x.shape), saved or accumulation_type(x.dtype), x)
+    """Takes the tensors above, in that order, and returns y in `strides`, mean and rstd.
+
+    With `saved`, those two have stock's shape and this dtype.
+    """
+    shapes = statistics_shapes(norm, x)
+    dtype = saved or accumulation_type(x.dtype)
+    mean, rstd = (dense(shape, dtype, x) for shape in (shapes[1:] * 2 if saved else shapes))
     inputs = {"x": x, "weight": weight, "bias": bias, "running_mean": running_mean}
     inputs |= {"running_var": running_var, "residual": residual}
-    return Call(
-        norm, inputs, {"out": x._replace(strides=strides), "mean": statistic, "rstd": statistic}
-    )
+    return Call(norm, inputs, {"out": x._replace(strides=strides), "mean": mean, "rstd": rstd})
 
 
 def backward(

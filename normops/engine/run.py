@@ -174,6 +174,7 @@ def _task(
     norm: Norm, x: Signature, given: dict[str, Signature], made: dict[str, Signature]
 ) -> Variant:
     parameters = [t for name, t in (given | made).items() if name.endswith(("weight", "bias"))]
+    saved = [math.prod(t.shape) for name in ("mean", "rstd") if (t := (given | made).get(name))]
     return Variant(
         role="",
         backward="dy" in given,
@@ -182,6 +183,7 @@ def _task(
         pooled=norm.pooled,
         per_sample=norm.groups is not None and any(len(t.shape) == 2 for t in parameters),
         recentre=norm.source == "input" and "mean" in given and given["mean"].dtype.itemsize == 2,
+        keeps_low=bool(saved) and saved[0] > saved[1],
         overwrite="running_mean" in made,
         dresidual="dresidual" in made,
         activation=norm.activation,

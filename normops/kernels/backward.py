@@ -13,7 +13,7 @@ import triton.language as tl
 from .activations import backpropagate
 from .forward import load_affine, load_statistics
 from .numeric import read, sum_pair, widen, write
-from .scratch import load_partials, load_totals, set_index, store_terms
+from .scratch import count_sets, load_partials, load_totals, set_index, store_terms
 from .sums import against_tile, set_size, spread, thin, thin_zeros, to_channels, to_groups, to_sets
 from .sweeps import sweep_down, sweep_up
 from .tiles import loaded, store_tile, trim
@@ -24,11 +24,15 @@ def prepare(t, size, job, scalars, V: tl.constexpr):
     """Each group's rstd; each channel's rstd and weight; and what the tiles need."""
     weight, bias = load_affine(t, size, job, V)
     mean, rstd = load_statistics(t, size, job, scalars, V)
+    low = tl.zeros_like(mean)
+    if V.keeps_low:
+        low = read(t.mean, count_sets(size) + set_index(size, job), job.has_group, 0.0, V)
     channel_rstd = spread(rstd, size, V)
     for_tiles = (
         against_tile(spread(mean, size, V), V),
         against_tile(channel_rstd * weight, V),
         against_tile(bias, V),
+        against_tile(spread(low, size, V), V),
         scalars.negative_slope,
     )
     return rstd, channel_rstd, weight, for_tiles
@@ -37,8 +41,10 @@ def prepare(t, size, job, scalars, V: tl.constexpr):
 @triton.jit
 def recompute(known, tiles, t, V: tl.constexpr):
     """A tile each of xc and dz."""
-    mean, scale, bias, negative_slope = known
+    mean, scale, bias, low, negative_slope = known
     centred = widen(tiles[0], V) - mean
+    if V.keeps_low:
+        centred -= low
     dz = widen(tiles[1], V)
     if V.activation is not None and not V.rereads:
         z = centred * scale + bias

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .activations import activate
 from .numeric import blend, inverse_root, read, sum_pair, widen, write
-from .scratch import load_partials, load_totals, set_index, store_terms
+from .scratch import count_sets, load_partials, load_totals, set_index, store_terms
 from .sums import against_tile, count_within, set_size, spread, thin, thin_zeros, to_sets
 from .sweeps import sweep_down, sweep_up
 from .tiles import only_owned, store_tile, trim
@@ -132,6 +132,8 @@ def settle(totals, known, t, size, job, scalars, V: tl.constexpr):
     """Write what is due once per set."""
     mean, rstd = coefficients(totals, scalars)
     save_statistics(mean, rstd, job.has_group, t, size, job)
+    if V.keeps_low:
+        write(t.mean, count_sets(size) + set_index(size, job), totals[2], job.has_group)
     if t.running_mean is not None:
         unbiased = totals[3] / (totals[0] - 1)
         if V.pooled:

@@ -92,7 +92,7 @@ def _forward(tensors: Signatures, training: bool) -> Call | str:
     weight, bias = _flat(weight), _flat(bias)
     if reason := refusal(OP, x, (weight, bias), (running_mean, running_var), training):
         return reason
-    strides, saved = layout.preserved(x), None
+    strides, saved = layout.preserved(x), accumulation_type(x.dtype)
     if x.device.type == "cpu":
         strides, saved = _cpu_strides(x), (weight or bias or running_mean or x).dtype
     return calls.forward(

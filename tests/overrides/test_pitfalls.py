@@ -69,6 +69,17 @@ def test_cancellation(op, layout, dtype, mean, schedule):
     ).abs().max() < 5e-3
 
 
+@each_op
+@pytest.mark.parametrize("schedule", ["looped", "split"])
+def test_own_backward_has_the_means_low_bits(op, schedule):
+    case = trial(
+        op, (2, 4, 600), 2, "last", route="functional", mean=1e4, choice=SCHEDULES[schedule]
+    )
+    exact = case.exact_results(case.inputs(DEVICE))
+    for name, result in case.check(DEVICE).items():
+        assert_accurate(name, result, exact[name], exact[name], case.scale(name))
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_rounded_saved_mean_is_corrected(schedule):
     case = Trial("group", (2, 4, 1024), 2, BF16, mean=100.25, choice=SCHEDULES[schedule])
