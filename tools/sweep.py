@@ -28,6 +28,7 @@ Signatures = dict[str, Signature | None]
 
 
 def choices(problem: Problem) -> Iterator[Choice]:
+    """Those that have a chance on a problem of this size. Each costs a compilation or three."""
     last, total = problem.channels_last, problem.samples * problem.sample_bytes
     odd = not last and problem.span * problem.itemsize % 16 and problem.span < 1024
     window = 2**20 if odd and problem.span > 64 else 16

@@ -1,6 +1,7 @@
 """What the engine needs from a device: its description, and memory on it."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,9 @@ from .problem import Hardware
 
 
 def is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
+    """Whether kernels are compiled for an NVIDIA GPU, and so may use what only those have."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    return device.type == "cuda" and not torch.version.hip and not interpreted
 
 
 @functools.cache

@@ -55,9 +55,8 @@ def _channels_last(problem: Problem, hardware: Hardware) -> Choice:
             return Choice("whole", Tile(16, 8, line))  # still fits in registers
         warps = 8 if held > 32 * KIB or (problem.width == 1 and held > 8 * KIB) else 4
         if _samples(problem) * problem.sample_bytes > 12 * hardware.multiprocessors * held:
-            warps = min(
-                warps, ceil_div(power_of_two(held), 8 * KIB)
-            )  # plenty of programs: spare their barriers
+            # With programs to spare, small ones win: they have fewer barriers.
+            warps = min(warps, ceil_div(power_of_two(held), 8 * KIB))
         return Choice("whole", Tile(warps, 4, line), prefetch=AHEAD)
     if not uneven and problem.rows <= 8192 and problem.sample_bytes <= 4 * MIB and problem.pooled:
         return Choice("pair", Tile(4, 8, line=64))  # few enough partials for every program to merge
@@ -108,16 +107,14 @@ def _channels_first(problem: Problem, hardware: Hardware) -> Choice:
         return Choice("split", stream, max(8, problem.set_bytes // (64 * MIB)), stream)
     # Past L2's size a second launch would read memory again. Lagged keeps a set in L2 instead.
     if uncached and hardware.nvidia and problem.set_bytes <= hardware.l2_bytes / 3.5:
-        steps = (
-            2 if problem.set_bytes <= (4 if problem.backward else 8) * MIB or problem.pooled else 4
-        )
+        short = problem.pooled or problem.set_bytes <= (4 if problem.backward else 8) * MIB
+        steps = 2 if short else 4  # every program merges all of its set's partials
         ahead = 0 if problem.backward else AHEAD
         return Choice("lagged", stream, steps, lag_bytes=hardware.l2_bytes // 32, prefetch=ahead)
     # Wider groups' backward has a finish, which can share the apply launch only after a merge.
     if problem.set_bytes <= 4 * MIB and (problem.width == 1 or not problem.backward):
-        return Choice(
-            "pair", replace(stream, vectors=4 if problem.backward else 8), 1 + problem.backward
-        )
+        vectors, steps = (4, 2) if problem.backward else (8, 1)
+        return Choice("pair", replace(stream, vectors=vectors), steps)
     return Choice("split", stream, max(2, problem.set_bytes // (64 * MIB)), stream)
 
 
