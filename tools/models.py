@@ -80,7 +80,7 @@ def warm(item: tuple[str, list[str]]) -> Work:
     name, modes = item
     step = STEPS[name]
     model, x = prepare(step)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, fused=True)  # the weights stay
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)  # the weights stay as they are
 
     def run(function: Any) -> torch.Tensor:
         with torch.set_grad_enabled(step.trains), torch.autocast("cuda", step.dtype, step.trains):
