@@ -57,14 +57,20 @@ def fits(op: str, groups: int, training: bool, x: Any, *others: Any) -> bool:
     return math.prod(x.shape[2:]) * (x.shape[0] if op == "batch_norm" else 1) > 1
 
 
+def readable(residual: Tensor | None, x: Tensor) -> Tensor | None:
+    """The kernels take a residual in x's dtype or in its accumulation type."""
+    if residual is None or residual.dtype == x.dtype:
+        return residual
+    return residual.to(accumulation_type(x.dtype))
+
+
 def run(layer: Layer, x: Tensor, *others: Any) -> Tensor:
     """`others` is weight, bias, running_mean, running_var and residual."""
     *parameters, residual = others
     # Stock has its own rules for an eps that is not positive, and they vary by version.
     if not serves(x) or (layer.op == "batch_norm" and layer.eps <= 0):
         return _by_stock(layer, x, *others)
-    if residual is not None and residual.dtype != x.dtype:
-        residual = residual.to(accumulation_type(x.dtype))
+    residual = readable(residual, x)
     if torch.compiler.is_compiling():
         if x.numel() > 0 and fits(layer.op, layer.groups, layer.training, x, *parameters):
             return traced(layer, x.dtype, x, *parameters, residual)

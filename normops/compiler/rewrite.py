@@ -62,9 +62,7 @@ def _is_faster(found: Match, convolves: bool) -> bool:
 
 def fused_norm(layer: tuple[Any, ...], dtype: torch.dtype, x: Tensor, *others: Any) -> Tensor:
     *parameters, residual = others
-    if residual is not None and residual.dtype != x.dtype:
-        residual = residual.to(accumulation_type(x.dtype))
-    return fused.traced(fused.Layer(*layer), dtype, x, *parameters, residual)
+    return fused.traced(fused.Layer(*layer), dtype, x, *parameters, fused.readable(residual, x))
 
 
 def in_stock_layout(y: Tensor, memory_format: torch.memory_format) -> Tensor:
