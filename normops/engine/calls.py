@@ -28,7 +28,7 @@ def cached(prepare: Callable[..., T]) -> Callable[..., T]:
         return prepare([key and Signature(*key) for key in keys], *options)
 
     def look_up(tensors: Iterable[torch.Tensor | None], *options: Any) -> T:
-        # Plain tuples of Signature's fields: this line is most of a call's time on the host.
+        # Plain tuples of Signature's fields: this runs on every call, and they are quicker to make.
         keys = [
             None if t is None else (
                 t.shape, t.stride(), t.dtype, t.device,
