@@ -11,7 +11,7 @@ from .layout import Signature, Signatures
 from .problem import VECTOR_BYTES
 
 T = TypeVar("T")
-Tensors = Sequence[Any]  # None for each absent one
+Arguments = Sequence[Any]  # tensors, and None for each absent one
 
 MOST_ENTRIES = 1024
 MOST_ALIKE = 32  # entries that only their guards tell apart
@@ -28,7 +28,7 @@ def cached(prepare: Callable[..., T]) -> Callable[..., T]:
     by_signatures = functools.lru_cache(MOST_ENTRIES)(prepare)
     alike: Any = functools.lru_cache(MOST_ENTRIES)(lambda *key: [])
 
-    def look_up(tensors: Tensors, *options: Any) -> T:
+    def look_up(tensors: Arguments, *options: Any) -> T:
         # A tensor without memory has the address 0, which must not pass for an aligned one.
         offsets = [None if t is None else (t.data_ptr() or 1) % VECTOR_BYTES for t in tensors]
         present = [t for t in tensors if t is not None]
@@ -50,7 +50,7 @@ def forget() -> None:
         cache.cache_clear()
 
 
-def _signatures(tensors: Tensors) -> Signatures:
+def _signatures(tensors: Arguments) -> Signatures:
     def of(tensor: torch.Tensor) -> Signature:
         aligned = tensor.data_ptr() % VECTOR_BYTES == 0 if tensor.data_ptr() else None
         return Signature(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, aligned)
@@ -58,7 +58,7 @@ def _signatures(tensors: Tensors) -> Signatures:
     return tuple([None if tensor is None else of(tensor) for tensor in tensors])
 
 
-def _guards(tensors: Tensors) -> Callable[..., bool]:
+def _guards(tensors: Arguments) -> Callable[..., bool]:
     sizes: Any = [list(tensor.shape) for tensor in tensors]
     strides: Any = [list(tensor.stride()) for tensor in tensors]
     return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

@@ -70,7 +70,7 @@ class Launcher:
                     run_stage(stage, Tensors(*self.arrange(tensors)), scalars, **self.options)
 
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
-        if self.device.type == "cpu":
+        if self.device.type in ("cpu", "cuda"):  # `Call` has made a CUDA device current
             return contextlib.nullcontext()
         return torch.accelerator.device_index(self.index)
 

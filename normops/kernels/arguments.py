@@ -124,6 +124,11 @@ class Variant:
         return self.row_loops or self.span_loops
 
     @property
+    def merge_loops(self) -> bool:
+        """Whether a set may have more than one tile of partials."""
+        return self.role != "cluster"
+
+    @property
     def rereads(self) -> bool:
         """Whether to take dz from dresidual, where reduce left it, and skip dy and the residual."""
         return self.role == "apply" and self.dresidual

@@ -7,6 +7,8 @@ apply. The third sum is the error of a saved mean that was rounded. Over a set o
     dx = rstd · (w·dz - Σ w·dz / M - xc · rstd² · Σ w·dz·xc / M)
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -19,9 +21,20 @@ from .sweeps import sweep_down, sweep_up
 from .tiles import by_lane, deviate, store_tile, trim
 
 
+class Known(NamedTuple):
+    """What a job loads before its first tile arrives."""
+
+    mean: Any  # [tile_groups]
+    low: Any
+    rstd: Any
+    channel_low: Any  # [tile_channels]
+    channel_rstd: Any
+    weight: Any
+    for_tiles: Any  # what `recompute` needs
+
+
 @triton.jit
 def prepare(t, size, job, scalars, V: tl.constexpr):
-    """What is known of each group, of each channel, and against a tile."""
     own, following = forward.prepare(t, size, job, scalars, V)
     mean, rstd = forward.load_statistics(t, size, job, scalars, V)
     low = tl.zeros_like(mean)
@@ -34,13 +47,13 @@ def prepare(t, size, job, scalars, V: tl.constexpr):
         forward.fold_affine(following, channel_rstd, channel_low, t, V),
         scalars.negative_slope,
     )
-    return (mean, low, rstd), (channel_rstd, channel_low, own[0]), for_tiles
+    return Known(mean, low, rstd, channel_low, channel_rstd, own[0], for_tiles)
 
 
 @triton.jit
-def recompute(known, tiles, t, size, job, step, V: tl.constexpr):
+def recompute(for_tiles, tiles, t, size, job, step, V: tl.constexpr):
     """A tile each of xc and dz, and the scale from xc to z."""
-    mean, own, following, negative_slope = known
+    mean, own, following, negative_slope = for_tiles
     scale, bias = by_lane(own, following, size, job, step, V)
     if V.recentre:
         centred = deviate(tiles[0], mean, size, job, step, V)  # it is summed by itself
@@ -57,8 +70,8 @@ def recompute(known, tiles, t, size, job, step, V: tl.constexpr):
 
 
 @triton.jit
-def accumulate(sums, known, tiles, t, size, job, step, V: tl.constexpr):
-    centred, dz, scale = recompute(known, tiles, t, size, job, step, V)
+def accumulate(sums, for_tiles, tiles, t, size, job, step, V: tl.constexpr):
+    centred, dz, scale = recompute(for_tiles, tiles, t, size, job, step, V)
     if V.dresidual:
         store_tile(t.dresidual, dz, size, job, step, V)
     if V.source == "running" and t.out is not None:
@@ -74,7 +87,7 @@ def accumulate(sums, known, tiles, t, size, job, step, V: tl.constexpr):
 @triton.jit
 def drift(error, known, t, size, V: tl.constexpr):
     """What rounding took from the saved mean. A mean that is further off is the caller's choice."""
-    mean, _, rstd = known[0]
+    mean, rstd = known.mean, known.rstd
     low = error / set_size(size, V)
     LAST_PLACE: tl.constexpr = 2.0**-t.mean.dtype.element_ty.fp_mantissa_width
     return tl.where(tl.abs(low) * rstd <= LAST_PLACE * (tl.abs(mean) * rstd + 1), low, 0.0)
@@ -82,24 +95,23 @@ def drift(error, known, t, size, V: tl.constexpr):
 
 @triton.jit
 def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
-    _, per_channel, for_tiles = known
-    rstd, low, weight = per_channel
     sums = thin_zeros(V), thin_zeros(V), thin_zeros(V)
-    sums = sweep_up(accumulate, sums, for_tiles, tiles, t, size, job, V)
+    sums = sweep_up(accumulate, sums, known.for_tiles, tiles, t, size, job, V)
     plain, product = to_channels(sums[0], sums[1])
     if V.keeps_low:
-        product -= low * plain
-    error = tl.zeros_like(known[0][0])
+        product -= known.channel_low * plain
+    error = tl.zeros_like(known.mean)
     if V.recentre:
         error, _ = to_sets(sums[2], sums[2], size, V)
     if not V.pooled and (t.dweight is not None or t.dbias is not None):
         term, dweight = job.sample * size.terms + job.chunk, product
         if V.recentre and V.role == "whole":  # other schedules leave this to finish
             dweight -= spread(drift(error, known, t, size, V), size, V) * plain
-        store_terms(t, size, term, job.channel, plain, dweight * rstd, job.has_channel)
+        dweight *= known.channel_rstd
+        store_terms(t, size, term, job.channel, plain, dweight, job.has_channel)
     if V.weighted:
-        plain = tl.where(job.has_channel, plain * weight, 0.0)
-        product = tl.where(job.has_channel, product * weight, 0.0)
+        plain = tl.where(job.has_channel, plain * known.weight, 0.0)
+        product = tl.where(job.has_channel, product * known.weight, 0.0)
         plain, product = to_groups(plain, product, size, V)
     return plain, product, error
 
@@ -107,7 +119,7 @@ def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
 @triton.jit
 def merge(t, size, job, scalars, V: tl.constexpr):
     plain, product, error, _ = load_partials(t, size, job, 0, V)
-    if V.role != "cluster":  # whose partials fit one tile
+    if V.merge_loops:
         first = V.tile_parts
         while first < size.parts:
             more = load_partials(t, size, job, first, V)
@@ -120,7 +132,7 @@ def merge(t, size, job, scalars, V: tl.constexpr):
 @triton.jit
 def factor(totals, known, t, size, job, scalars, V: tl.constexpr):
     """What apply needs of each group: the slope and the offset of what dx loses, in xc."""
-    _, low, rstd = known[0]
+    low, rstd = known.low, known.rstd
     count = set_size(size, V)
     if totals is not None:
         plain, product, error = totals
@@ -145,22 +157,21 @@ def factor(totals, known, t, size, job, scalars, V: tl.constexpr):
 def settle(totals, factors, known, t, size, job, scalars, V: tl.constexpr):
     """Write what is due once per set."""
     plain, product, error = totals
-    rstd = known[0][2]
     if V.pooled:
         if V.recentre:
             product -= drift(error, known, t, size, V) * plain
         write(t.dbias, job.group, plain, job.has_group)
-        write(t.dweight, job.group, product * rstd, job.has_group)
+        write(t.dweight, job.group, product * known.rstd, job.has_group)
         write(t.sum_dy, job.group, plain, job.has_group)
         write(t.sum_dy_xmu, job.group, product, job.has_group)
     elif V.recentre and V.role != "whole" and t.dweight is not None:
-        shift = drift(error, known, t, size, V) * rstd
+        shift = drift(error, known, t, size, V) * known.rstd
         tl.store(t.scratch + size.shifts_at + job.set, shift, job.has_group)
 
 
 @triton.jit
-def differentiate(known, tiles, t, size, job, step, V: tl.constexpr):
-    for_tiles, slope, offset = known
+def differentiate(given, tiles, t, size, job, step, V: tl.constexpr):
+    for_tiles, slope, offset = given
     centred, dz, scale = recompute(for_tiles, tiles, t, size, job, step, V)
     dx = dz * scale
     if V.source != "running":
@@ -170,12 +181,11 @@ def differentiate(known, tiles, t, size, job, step, V: tl.constexpr):
 
 @triton.jit
 def apply(factors, known, tiles, t, size, job, scalars, V: tl.constexpr):
-    weight, for_tiles = known[1][2], known[2]
     slope, offset = factors[0], factors[1]
     if not V.weighted:
-        slope, offset = slope * weight, offset * weight
+        slope, offset = slope * known.weight, offset * known.weight
     slope, offset = to_tile(slope, size, V), to_tile(offset, size, V)
-    sweep_down(differentiate, (for_tiles, slope, offset), tiles, t, size, job, V)
+    sweep_down(differentiate, (known.for_tiles, slope, offset), tiles, t, size, job, V)
 
 
 @triton.jit

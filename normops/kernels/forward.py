@@ -123,7 +123,7 @@ def load_moments(t, size, job, first, scalars, V: tl.constexpr):
 @triton.jit
 def merge(t, size, job, scalars, V: tl.constexpr):
     count, mean, low, m2 = load_moments(t, size, job, 0, scalars, V)
-    if V.role != "cluster":  # whose partials fit one tile
+    if V.merge_loops:
         first = V.tile_parts
         while first < size.parts:
             # Chan's update in each lane. Its first mean stays, and `low` takes what it moves by.
