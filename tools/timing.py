@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -80,17 +81,20 @@ def warm_then_measure(
     `warm(item)` compiles all that the item needs and returns the work that measures it.
     """
     spawn = multiprocessing.get_context("spawn")
-    # Leaving a pool kills it. A process that has run Inductor would take long to end by itself.
-    with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(spawn.Pool(1)) for _ in range(min(jobs, len(items)))]
+    workers = [ProcessPoolExecutor(1, spawn) for _ in range(min(jobs, len(items)))]
+    try:
         pinned = list(zip(itertools.cycle(workers), enumerate(items)))
-        warming = [worker.apply_async(_warm, (warm, *numbered)) for worker, numbered in pinned]
+        warming = [worker.submit(_warm, warm, *numbered) for worker, numbered in pinned]
         for done, future in enumerate(warming, 1):
-            future.get()
+            future.result()
             print(f"compiled {done}/{len(items)}", end="\r", file=sys.stderr, flush=True)
         for worker, (index, _) in pinned:
-            yield worker.apply(_measure, (index,))
+            yield worker.submit(_measure, index).result()
             print(f"measured {index + 1}/{len(items)}", end="\r", file=sys.stderr, flush=True)
+    finally:
+        # A process that has run Inductor would take long to end by itself.
+        for process in multiprocessing.active_children():
+            process.terminate()
     print(file=sys.stderr)
 
 
