@@ -27,6 +27,7 @@ class Norm(NamedTuple):
     pooled: bool = False  # statistics span the batch
     source: str = "input"  # or "running", or "given"
     activation: str | None = None
+    partial: bool = False  # other ranks hold the rest of the batch
 
     @staticmethod
     def of(op: str, groups: int, training: bool, activation: str | None = None) -> "Norm":
@@ -182,10 +183,8 @@ def _task(
 ) -> Variant:
     parameters = [t for name, t in (given | made).items() if name.endswith(("weight", "bias"))]
     mean, rstd = map((given | made).get, ("mean", "rstd"))
-    own = norm.source == "input"
+    own = norm.source == "input" and not norm.partial
     has_room = mean is not None and (not rstd or math.prod(mean.shape) > math.prod(rstd.shape))
-    # BatchNorm's fp32 mean is left rounded, as stock's is: mending it takes another sum.
-    close_enough = norm.pooled and mean is not None and mean.dtype == torch.float32
     return Variant(
         role="",
         backward="dy" in given,
@@ -193,7 +192,7 @@ def _task(
         source=norm.source,
         pooled=norm.pooled,
         per_sample=norm.groups is not None and any(len(t.shape) == 2 for t in parameters),
-        recentre=own and not has_room and "mean" in given and not close_enough,
+        recentre=own and not has_room and "mean" in given,
         keeps_low=own and has_room,
         overwrite="running_mean" in made,
         dresidual="dresidual" in made,

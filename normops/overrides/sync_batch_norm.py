@@ -15,7 +15,7 @@ from ..usage import count_fallback, counters
 from .batch_norm import has_channels_innermost
 
 OP = "sync_batch_norm"
-LOCAL, GIVEN = Norm(pooled=True), Norm(pooled=True, source="given")
+LOCAL, GIVEN = Norm(pooled=True, partial=True), Norm(pooled=True, source="given")
 
 
 def register(registry: Registry) -> None:

@@ -90,7 +90,8 @@ def test_rounded_saved_mean_is_corrected(schedule):
     assert error.abs().max() < 0.01 * exact.abs().max()
 
 
-@pytest.mark.parametrize(("op", "dtype"), [("group", F32), ("group", F64), ("batch", F64)])
+@pytest.mark.parametrize("op", ["group", "batch"])
+@pytest.mark.parametrize("dtype", [F32, F64])
 @pytest.mark.parametrize("schedule", ["looped", "cluster", "split"])
 def test_native_backward_recovers_the_means_low_bits(op, dtype, schedule):
     case = trial(
@@ -106,6 +107,18 @@ def test_native_backward_recovers_the_means_low_bits(op, dtype, schedule):
     exact = case.exact_results(case.inputs(DEVICE))
     for name, result in case.check(DEVICE).items():
         assert_accurate(name, result, exact[name], exact[name], case.scale(name))
+
+
+@each_layout
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_fp32_dweight_of_16_bit_input_has_the_means_low_bits(schedule, layout):
+    case = Trial(
+        "batch", (6, 4, 7, 15), dtype=F16, layout=layout, parameter_dtype=F32, mean=1000.0,
+        choice=SCHEDULES[schedule],
+    )  # fmt: skip
+    exact = case.exact_results(case.inputs(DEVICE))["dweight"]
+    dweight = case.check(DEVICE)["dweight"]
+    assert_accurate("dweight", dweight, exact, exact, case.scale("dweight"))
 
 
 def test_a_mean_of_the_callers_choice_is_kept():

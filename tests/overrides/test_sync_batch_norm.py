@@ -76,6 +76,19 @@ def test_many_ranks():
     torch.testing.assert_close(dx, (-rstd / 1500)[:, None].expand_as(x))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_rank_does_not_pull_the_mean_towards_its_own(dtype):
+    mean = torch.ones(4, dtype=dtype, device=DEVICE)
+    step = torch.finfo(dtype).eps
+    x = torch.full((2, 4, 8), 1 + step, dtype=dtype, device=DEVICE)
+    with enabled():
+        sums = torch.batch_norm_backward_reduce(
+            torch.ones_like(x), x, mean, mean, None, True, False, False
+        )
+    assert sums[1].tolist() == [16 * step] * 4
+    assert usage() == {"sync_batch": (0, 1, {})}
+
+
 def test_masked_gradients_are_none():
     x, mean = randn(2, 4, 3), randn(4)
     with enabled():
