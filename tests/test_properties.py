@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from normops.formula import ACTIVATIONS
 from tools import extended, stress
 from tools.memory import arrange
-from tools.trial import SLOPE, Trial, forced
+from tools.trial import SLOPE, Trial, assert_accurate, forced
 
 from .common import DEVICE, ON_GPU, SCHEDULES, enabled, layer, output_of, randn, usage
 
@@ -74,3 +74,26 @@ def test_a_wrong_result_is_caught(monkeypatch, dtype):
     monkeypatch.setattr(Launcher, "__call__", lambda *args: None)  # leaves the outputs poisoned
     with pytest.raises(AssertionError, match="y is off by nan"):
         Trial("group", (2, 4, 5), 2, dtype).check(DEVICE)
+
+
+def test_a_gradient_too_large_for_fp16_is_infinite():
+    trial = Trial("group", (1, 2, 64), 1, torch.float16)
+    dy = torch.tensor([2000, -2000], dtype=torch.float16, device=DEVICE)[:, None].repeat(1, 1, 64)
+    assert trial.check(DEVICE, dy=dy)["dbias"].tolist() == [torch.inf, -torch.inf]
+
+
+@pytest.mark.parametrize(("ours", "exact"), [(torch.inf, 6e4), (torch.inf, -7e4), (65504, 7e4)])
+def test_a_wrong_overflow_is_caught(ours, exact):
+    ours, exact = torch.tensor(ours, dtype=torch.float16), torch.tensor(exact, dtype=torch.float64)
+    with pytest.raises(AssertionError, match="off by"):
+        assert_accurate("y", ours, exact, exact)
+
+
+def test_an_expanded_gradient_spares_the_kinks():
+    trial = Trial(
+        "batch", (1, 2, 4), dy_layout="expanded", route="functional", parameters="none",
+        training=False, activation="relu",
+    )  # fmt: skip
+    x = torch.tensor([[[1, 1, 1e-7, 1], [1, 1, 1, 1]]], device=DEVICE)
+    dx = trial.check(DEVICE, x=x, running_mean=torch.zeros(2, device=DEVICE))["dx"]
+    assert (dx != 0).sum(2).tolist() == [[0, 4]]

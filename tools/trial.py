@@ -47,7 +47,10 @@ def assert_accurate(
 
     `scale` stands in for the largest value where terms of that size may have cancelled.
     """
-    error, stock_error = ((t.double() - exact).abs().max().item() for t in (ours, stock))
+    # An infinity stands for any value of its sign that is too large for the dtype.
+    overflowed = exact.abs().clamp(min=torch.finfo(ours.dtype).max).copysign(ours)
+    finite = torch.where(ours.isinf(), overflowed, ours.double())
+    error, stock_error = ((t.double() - exact).abs().max().item() for t in (finite, stock))
     unit = torch.finfo(ours.dtype).eps * max(exact.abs().max().item(), scale)
     limit = max(ULPS * unit, STOCK_MARGIN * stock_error if math.isfinite(stock_error) else 0.0)
     if not error <= limit:
@@ -114,9 +117,7 @@ class Trial:
         """Raises AssertionError unless our kernels ran and were right. Returns their results."""
         tensors = self.inputs(device) | replaced
         if self.activation:
-            with torch.no_grad():
-                near = reference.near_kink(self._exact_sum(tensors), self.activation)
-            tensors["dy"] = tensors["dy"].masked_fill(near, 0)
+            tensors["dy"] = tensors["dy"].masked_fill(self._near_kinks(tensors), 0)
         if self.dy_layout:
             tensors["dy"] = arrange(tensors["dy"], self.dy_layout)
         before = {name: t.clone() for name, t in tensors.items()}
@@ -166,6 +167,14 @@ class Trial:
             1 if self.parameters == "per_sample" else self.shape[0]
         )
         return math.sqrt(terms) if name in ("dweight", "dbias") else 0.0
+
+    @torch.no_grad()
+    def _near_kinks(self, tensors: Results) -> Tensor:
+        z = self._exact_sum(tensors)
+        if self.dy_layout != "expanded":
+            return reference.near_kink(z, self.activation)
+        # A row shares one dy, so all of it goes. The usual margin would leave no long row standing.
+        return reference.near_kink(z, self.activation, 1e-5).any(-1, keepdim=True)
 
     def _compare(self, ours: Results, exact: Results, stock: Results) -> None:
         for name, result in ours.items():
