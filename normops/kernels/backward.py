@@ -102,7 +102,7 @@ def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
         product -= known.channel_low * plain
     error = tl.zeros_like(known.mean)
     if V.recentre:
-        error, _ = to_sets(sums[2], sums[2], size, V)
+        error = to_sets(sums[2], size, V)
     if not V.pooled and (t.dweight is not None or t.dbias is not None):
         term, dweight = job.sample * size.terms + job.chunk, product
         if V.recentre and V.role == "whole":  # other schedules leave this to finish

@@ -10,7 +10,17 @@ import triton.language as tl
 from .activations import activate
 from .numeric import blend, inverse_root, pin, read, sum_pair, unpack, write
 from .scratch import load_partials, store_terms
-from .sums import against_tile, count_within, set_size, spread, thin, thin_zeros, to_sets, to_tile
+from .sums import (
+    against_tile,
+    count_within,
+    pair_to_sets,
+    set_size,
+    spread,
+    thin,
+    thin_zeros,
+    to_sets,
+    to_tile,
+)
 from .sweeps import sweep_down, sweep_up
 from .tiles import by_lane, deviate, store_tile, trim
 
@@ -80,14 +90,13 @@ def moments(count, pivot, linear, square):
 @triton.jit
 def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
     # The pivot is the first tile's mean: unlike a single value, no outlier takes it far away.
-    lanes = thin(trim(unpack(tiles[0], V), size, job, 0, V), V)
-    total, _ = to_sets(lanes, lanes, size, V)
+    total = to_sets(thin(trim(unpack(tiles[0], V), size, job, 0, V), V), size, V)
     pivot = pin(total / tl.maximum(count_within(V.tile_rows, V.tile_span, size, job, V), 1.0))
 
     sums = thin_zeros(V), thin_zeros(V)
     centre = to_tile(pivot, size, V)
     sums = sweep_up(accumulate, sums, centre, tiles, t, size, job, V)
-    linear, square = to_sets(sums[0], sums[1], size, V)
+    linear, square = pair_to_sets(sums[0], sums[1], size, V)
     if V.role == "whole":
         count = set_size(size, V).broadcast_to(V.tile_groups)
     else:

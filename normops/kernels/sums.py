@@ -56,10 +56,21 @@ def to_groups(first, second, size, V: tl.constexpr):
 
 
 @triton.jit
-def to_sets(first, second, size, V: tl.constexpr):
-    """Sum two thinned tiles per group."""
+def to_sets(tile, size, V: tl.constexpr):
+    """Sum a thinned tile per group."""
     if V.tile_groups == 1:
         # In one go, a thread adds up all that it holds before it talks to another.
+        total = tl.sum(tile.reshape(1, tile.numel), 1)
+    else:
+        total = tl.sum(tl.sum(tile, 2), 0)
+        total, _ = to_groups(total, total, size, V)
+    return total
+
+
+@triton.jit
+def pair_to_sets(first, second, size, V: tl.constexpr):
+    """`to_sets` of two tiles, for the barriers of one."""
+    if V.tile_groups == 1:
         first, second = sum_pair(first.reshape(1, first.numel), second.reshape(1, first.numel), 1)
     else:
         first, second = to_channels(first, second)
