@@ -221,3 +221,15 @@ def test_module_has_stocks_state():
     assert usage() == {"group": (1, 0, {})}
     with pytest.raises(ValueError, match="unknown activation"):
         normops.nn.GroupNorm(2, 4, activation="swish")
+
+
+@pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu", "hardswish"])
+def test_derivative_exactly_at_a_kink_is_stocks(activation):
+    kinks = torch.tensor([-3.0, 0, 3, 6], device=DEVICE, requires_grad=True)
+    x, weight = randn(1, 4, 8), torch.zeros_like(kinks)
+    with enabled():
+        y = functional.group_norm(x, 2, weight, kinks, activation=activation)
+        (ours,) = torch.autograd.grad(y.sum(), kinks)
+    (stock,) = torch.autograd.grad(8 * getattr(F, activation)(kinks).sum(), kinks)
+    torch.testing.assert_close(ours, stock)
+    assert usage() == {"group": (1, 1, {})}
