@@ -4,8 +4,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from .switch import disable, disabled, enable, enabled, is_enabled
-from .usage import OpStats, reset_stats, stats
+from ._aten.switch import disable, disabled, enable, enabled, is_enabled
+from ._stats import OpStats, reset_stats, stats
 
 if TYPE_CHECKING:
     from . import functional as functional

@@ -50,7 +50,7 @@ def main() -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-    triton = importlib.metadata.version("triton") if normops.switch.HAS_TRITON else "missing"
+    triton = importlib.metadata.version("triton") if normops._aten.switch.HAS_TRITON else "missing"
     print(f"normops {normops.__version__}, torch {torch.__version__}, triton {triton}")
     name = torch.cuda.get_device_name() if device == "cuda" else "no GPU, so Triton's interpreter"
     print(f"device: {device} ({name})")

@@ -7,7 +7,7 @@ Other devices use the kernels while normops is enabled for them, and stock ops o
 import torch
 from torch import Tensor
 
-from . import formula, fused
+from ._fused import formula, fused
 
 __all__ = ["batch_norm", "group_norm", "instance_norm"]
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from . import formula, functional
+from . import functional
+from ._fused import formula
 
 __all__ = ["GroupNorm"]
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import normops
-from normops.engine.rules import Choice
-from normops.engine.tiling import Tile
+from normops._planner.rules import Choice
+from normops._planner.tiling import Tile
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()

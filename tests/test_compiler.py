@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from normops._graph.rewrite import fused_norm, rewrite
 from normops.compiler import backend
-from normops.compiler.rewrite import fused_norm, rewrite
 from tools.memory import arrange
 
 from .common import DEVICE, ROOT, enabled, layer, needs_gpu, randn, usage

@@ -1,5 +1,5 @@
 import normops.__main__ as self_check
-from normops.engine.run import Call
+from normops._runtime.run import Call
 
 from .common import ON_GPU, output_of
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from normops.formula import ACTIVATIONS
+from normops._fused.formula import ACTIVATIONS
 from tools import extended, stress
 from tools.memory import arrange
 from tools.trial import SLOPE, Trial, assert_accurate, forced
@@ -69,7 +69,7 @@ def test_the_two_references_agree(trial, activation):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_wrong_result_is_caught(monkeypatch, dtype):
-    from normops.engine.launch import Launcher
+    from normops._runtime.launch import Launcher
 
     monkeypatch.setattr(Launcher, "__call__", lambda *args: None)  # leaves the outputs poisoned
     with pytest.raises(AssertionError, match="y is off by nan"):

@@ -6,8 +6,8 @@ import torch
 from expecttest import assert_expected_inline
 
 import normops
-from normops import switch
-from normops.engine import launch
+from normops._aten import switch
+from normops._runtime import launch
 
 from .common import DEVICE, OPS, enabled, layer, output_of, randn, usage
 
@@ -112,7 +112,7 @@ TypeError: keep_layout must be True or False, not 'yes'""",
 
 
 def test_a_failed_registration_is_rolled_back(monkeypatch):
-    from normops.overrides import instance_norm
+    from normops._aten import instance_norm
 
     normops.enable(device=DEVICE, ops=["group_norm"])
     before = tables()

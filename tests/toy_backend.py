@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import normops
-from normops.engine import launch
+from normops._runtime import launch
 
 _setup_privateuseone_for_python_backend("toy")
 TOY, CPU = torch.device("toy", 0), torch.device("cpu")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from normops.engine import layout
+from normops._runtime import layout
 
 from .memory import arrange
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from normops.engine import run
+from normops._runtime import run
 
 LAYOUTS = ("first", "last", "video", "reversed", "sliced", "offset", "expanded")
 GUARD_BYTES = 256

@@ -15,10 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from normops.engine.calls import FLOATS
-from normops.engine.rules import SCHEDULES, Choice
-from normops.engine.tiling import Tile
-from normops.formula import ACTIVATIONS
+from normops._fused.formula import ACTIVATIONS
+from normops._planner.rules import SCHEDULES, Choice
+from normops._planner.tiling import Tile
+from normops._runtime.calls import FLOATS
 
 from .memory import LAYOUTS
 from .trial import Trial

@@ -11,12 +11,13 @@ from unittest import mock
 
 import torch
 
-from normops.engine import layout, plan
-from normops.engine.layout import Signature
-from normops.engine.problem import Problem
-from normops.engine.rules import Choice
-from normops.engine.run import Call, Norm
-from normops.engine.tiling import Tile
+from normops._planner import plan
+from normops._planner.problem import Problem
+from normops._planner.rules import Choice
+from normops._planner.tiling import Tile
+from normops._runtime import layout
+from normops._runtime.layout import Signature
+from normops._runtime.run import Call, Norm
 
 from .cases import Case, add_filters, select
 from .timing import Work, collect, graph_time, warm_then_measure

@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import normops
-from normops.engine import cache, plan
-from normops.engine.rules import Choice
+from normops._planner import plan
+from normops._planner.rules import Choice
+from normops._runtime import cache
 
 from . import extended, reference
 from .memory import arrange, guarded

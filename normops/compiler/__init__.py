@@ -7,7 +7,7 @@ import torch
 from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
 
-from .rewrite import rewrite
+from .._graph.rewrite import rewrite
 
 __all__ = ["backend"]
 

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from normops.engine import cache
-from normops.engine.rules import Choice
-from normops.engine.tiling import Tile
+from normops._planner.rules import Choice
+from normops._planner.tiling import Tile
+from normops._runtime import cache
 from tools.memory import arrange
 from tools.trial import forced
 

@@ -9,9 +9,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from normops.engine import launch, run
-from normops.engine.problem import Hardware
-from normops.kernels.arguments import Tensors
+from normops._kernels.arguments import Tensors
+from normops._planner.problem import Hardware
+from normops._runtime import launch, run
 from tools.cases import Case
 from tools.sweep import describe
 

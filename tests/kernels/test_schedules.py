@@ -5,9 +5,9 @@ import dataclasses
 import pytest
 import torch
 
-from normops.engine.rules import Choice
-from normops.engine.tiling import Tile
-from normops.formula import ACTIVATIONS
+from normops._fused.formula import ACTIVATIONS
+from normops._planner.rules import Choice
+from normops._planner.tiling import Tile
 from tools.trial import Trial
 
 from ..common import DEVICE, OPS, SCHEDULES, groups_for

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .problem import Hardware
+from .._planner.problem import Hardware
 
 
 def is_nvidia(device: torch.device) -> bool:

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from .. import gate
-from ..engine import calls, layout
-from ..engine.cache import cached
-from ..engine.layout import Signature, Signatures, Strides
-from ..engine.run import Call, Norm, accumulation_type
-from ..registry import Kernel, Registry
-from ..usage import count_fallback, counters
+from .._runtime import calls, gate, layout
+from .._runtime.cache import cached
+from .._runtime.layout import Signature, Signatures, Strides
+from .._runtime.run import Call, Norm, accumulation_type
+from .._stats import count_fallback, counters
+from .registry import Kernel, Registry
 
 OP = "batch_norm"
 

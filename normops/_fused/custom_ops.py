@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import formula, gate
-from .engine import calls, layout
-from .engine.cache import cached
-from .engine.layout import Signatures
-from .engine.run import Call, Norm, accumulation_type
-from .usage import counters
+from .._runtime import calls, gate, layout
+from .._runtime.cache import cached
+from .._runtime.layout import Signatures
+from .._runtime.run import Call, Norm, accumulation_type
+from .._stats import counters
+from . import formula
 
 _shortcuts = torch.library.Library("normops", "IMPL")
 

@@ -5,15 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import gate
-from ..autograd import normalize
-from ..engine import calls, layout
-from ..engine.cache import cached
-from ..engine.layout import Signatures
-from ..engine.run import Call, Norm
-from ..registry import Kernel, Registry
-from ..usage import count_fallback
+from .._fused.autograd import normalize
+from .._runtime import calls, gate, layout
+from .._runtime.cache import cached
+from .._runtime.layout import Signatures
+from .._runtime.run import Call, Norm
+from .._stats import count_fallback
 from .batch_norm import refusal
+from .registry import Kernel, Registry
 
 OP = "instance_norm"
 

@@ -81,8 +81,8 @@ def test_strides(op, training, dtype):
 
 def test_group_norm_strides_on_cuda_match_this_torch():
     """CI has no GPU, but tracing knows what each release's CUDA kernel returns."""
-    from normops.engine.layout import Signature
-    from normops.overrides.group_norm import stock_strides
+    from normops._aten.group_norm import stock_strides
+    from normops._runtime.layout import Signature
 
     with FakeTensorMode():
         x = torch.empty(2, 4, 3, 5, device="cuda", memory_format=torch.channels_last)

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from .._stats import OPS
 from .registry import Registry, Settings
-from .usage import OPS
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -143,5 +143,5 @@ def _register(wanted: Settings | None) -> None:
     if wanted:
         _registry = Registry(wanted)
         for op in sorted(wanted.ops):
-            importlib.import_module(f"{__package__}.overrides.{op}").register(_registry)
+            importlib.import_module(f"{__package__}.{op}").register(_registry)
         settings = wanted

@@ -8,12 +8,12 @@ from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normops.engine.plan import plan
-from normops.engine.problem import Hardware, Problem
-from normops.engine.rules import Choice
-from normops.engine.stages import stage
-from normops.engine.tiling import Tile
-from normops.kernels.arguments import Variant, reciprocal
+from normops._kernels.arguments import Variant, reciprocal
+from normops._planner.plan import plan
+from normops._planner.problem import Hardware, Problem
+from normops._planner.rules import Choice
+from normops._planner.stages import stage
+from normops._planner.tiling import Tile
 from tools.trial import forced
 
 H200 = Hardware(132, 60 * 2**20, nvidia=True, overlaps=True, cluster=8)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo.guards import TensorGuards
 
+from .._planner.problem import VECTOR_BYTES
 from .layout import Signature, Signatures
-from .problem import VECTOR_BYTES
 
 T = TypeVar("T")
 Arguments = Sequence[Any]  # tensors, and None for each absent one

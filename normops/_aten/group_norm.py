@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import gate
-from ..autograd import normalize
-from ..engine import calls, layout
-from ..engine.cache import cached
-from ..engine.layout import Signature, Signatures, Strides
-from ..engine.run import Call, Norm
-from ..registry import Kernel, Registry
-from ..usage import count_fallback, counters
+from .._fused.autograd import normalize
+from .._runtime import calls, gate, layout
+from .._runtime.cache import cached
+from .._runtime.layout import Signature, Signatures, Strides
+from .._runtime.run import Call, Norm
+from .._stats import count_fallback, counters
+from .registry import Kernel, Registry
 
 OP = "group_norm"
 

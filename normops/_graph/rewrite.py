@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .. import fused
-from ..engine.run import accumulation_type
+from .._fused import fused
+from .._runtime.run import accumulation_type
 from .patterns import ADDS, Match, match, value
 
 CONVOLUTIONS = [

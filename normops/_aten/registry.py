@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import gate
+from .._runtime import gate
 
 Kernel = Callable[..., Any]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..kernels.arguments import Sizes, Variant
+from .._kernels.arguments import Sizes, Variant
 from .plan import Plan
 from .problem import Hardware
 from .tiling import WARP, Tiling, ceil_div, is_ragged, overhangs, power_of_two

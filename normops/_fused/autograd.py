@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import formula, gate
-from .engine import calls
-from .engine.cache import cached
-from .engine.layout import Signatures
-from .engine.run import Call
-from .kernels.arguments import Scalars
-from .usage import counters
+from .._kernels.arguments import Scalars
+from .._runtime import calls, gate
+from .._runtime.cache import cached
+from .._runtime.layout import Signatures
+from .._runtime.run import Call
+from .._stats import counters
+from . import formula
 
 
 def normalize(op: str, call: Call, tensors: tuple[Any, ...], scalars: Scalars) -> Tensor:

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ..formula import ACTIVATIONS
-from ..fused import Layer
+from .._fused.formula import ACTIVATIONS
+from .._fused.fused import Layer
 
 NORMS = {F.group_norm: "group_norm", F.batch_norm: "batch_norm", F.instance_norm: "instance_norm"}
 NAMED: dict[Any, str] = {function: name for name, function in ACTIVATIONS.items()}

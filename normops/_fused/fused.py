@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import custom_ops, formula, gate, switch
+from .._aten import switch
+from .._runtime import calls, gate, layout
+from .._runtime.cache import cached
+from .._runtime.layout import Signatures
+from .._runtime.run import Call, Norm, accumulation_type
+from .._stats import count_fallback
+from . import custom_ops, formula
 from .autograd import normalize
-from .engine import calls, layout
-from .engine.cache import cached
-from .engine.layout import Signatures
-from .engine.run import Call, Norm, accumulation_type
-from .usage import count_fallback
 
 _CUDA_WORKS = switch.HAS_TRITON and not switch.vetoed()
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ..engine import calls, layout
-from ..engine.cache import cached
-from ..engine.layout import Signature, Signatures
-from ..engine.run import Call, Norm, accumulation_type
-from ..registry import Kernel, Registry
-from ..usage import count_fallback, counters
+from .._runtime import calls, layout
+from .._runtime.cache import cached
+from .._runtime.layout import Signature, Signatures
+from .._runtime.run import Call, Norm, accumulation_type
+from .._stats import count_fallback, counters
 from .batch_norm import has_channels_innermost
+from .registry import Kernel, Registry
 
 OP = "sync_batch_norm"
 LOCAL, GIVEN = Norm(pooled=True, partial=True), Norm(pooled=True, source="given")

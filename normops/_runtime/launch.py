@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import triton
 
-from ..kernels.arguments import Scalars, Tensors
-from ..kernels.schedules import normops_kernel
+from .._kernels.arguments import Scalars, Tensors
+from .._kernels.schedules import normops_kernel
+from .._planner.stages import Stage
 from .device import is_nvidia
-from .stages import Stage
 
 # The direct launch passes the arguments of Triton's generated C launcher, which change between
 # releases. A version is listed once the test suite has passed with it on a GPU.

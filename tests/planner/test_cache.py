@@ -2,8 +2,8 @@
 
 import itertools
 
-from normops.engine import cache, calls
-from normops.engine.layout import Signature
+from normops._runtime import cache, calls
+from normops._runtime.layout import Signature
 
 from ..common import randn
 

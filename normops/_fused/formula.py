@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 if TYPE_CHECKING:
-    from .engine.run import Norm
+    from .._runtime.run import Norm
 
 ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "silu": F.silu,

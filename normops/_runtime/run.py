@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..kernels.arguments import Scalars, Tensors, Variant
+from .._kernels.arguments import Scalars, Tensors, Variant
+from .._planner.plan import plan
+from .._planner.problem import Problem
+from .._planner.stages import Stages, stage
 from . import layout
 from .device import allocator, hardware_of
 from .layout import Order, Signature
-from .plan import plan
-from .problem import Problem
-from .stages import Stages, stage
 
 FULL_SIZE = ("out", "x", "dy", "residual", "dresidual")  # the first to be present breaks ties
 UPDATED = ("running_mean", "running_var")

@@ -1,0 +1,1 @@
+"""The differentiable fused norm behind both options, InstanceNorm, `functional` and graphs."""

@@ -1,0 +1,1 @@
+"""Find norms in a Dynamo graph, and replace them."""
