@@ -23,15 +23,15 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 # Tiles of a few hundred values, so that small tensors have several steps, chunks and blocks.
 TINY = Tile(warps=2, vectors=1, line=32, window=16)
 SCHEDULES = {
-    "resident": Choice("whole", Tile(warps=4, vectors=8, line=32, window=16)),
-    "looped": Choice("whole", TINY, prefetch=2),
+    "resident": Choice("single", Tile(warps=4, vectors=8, line=32, window=16)),
+    "looped": Choice("single", TINY, prefetch=2),
     "cluster": Choice("cluster", TINY, prefetch=2, owners=6),
-    "pair": Choice("pair", TINY, steps=2),
-    "split": Choice(
-        "split", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)
+    "two_stage": Choice("two_stage", TINY, steps=2),
+    "three_stage": Choice(
+        "three_stage", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)
     ),
-    "columns": Choice("split", TINY, steps=2, prefetch=2, columns=True),
-    "lagged": Choice("lagged", TINY, steps=2),
+    "columns": Choice("three_stage", TINY, steps=2, prefetch=2, columns=True),
+    "pipelined": Choice("pipelined", TINY, steps=2),
 }
 
 

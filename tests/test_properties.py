@@ -43,7 +43,7 @@ def test_a_sample_has_the_same_bits_in_any_batch(op, layout, schedule):
 
 
 def test_a_reproduction_line_runs():
-    trial = Trial("batch", (2, 3, 5), dtype=torch.float16, choice=SCHEDULES["pair"])
+    trial = Trial("batch", (2, 3, 5), dtype=torch.float16, choice=SCHEDULES["two_stage"])
     command = stress.reproduction(trial, DEVICE).removeprefix('python -c "').removesuffix('"')
     assert output_of("-c", f"{command}; print('checked')") == "checked\n"
 

@@ -94,7 +94,7 @@ def main():
     mean, _ = torch.batch_norm_stats(x.to(TOY), 1e-5)
     torch.testing.assert_close(mean.cpu(), x.mean((0, 2, 3)))
     assert stages
-    assert not any(stage.variant.waits or stage.variant.role == "lagged" for stage in stages)
+    assert not any(stage.config.pdl or stage.config.stage == "pipelined" for stage in stages)
     assert not any("norm" in name for name in served_by_backend)
     for op, counts in normops.stats().items():
         print(op, counts)

@@ -56,7 +56,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         columns=rng.random() < 0.3,
         owners=rng.randint(2, 8),
     )
-    if choice.schedule in ("whole", "cluster"):
+    if choice.schedule in ("single", "cluster"):
         # The planner gives no program more than some dozens of tiles to add up in series.
         while (
             math.prod(sides) * samples * max(width, 32) * dtype.itemsize > 64 * tile.bytes

@@ -38,7 +38,7 @@ def choices(problem: Problem) -> Iterator[Choice]:
 
     if not problem.reduces:
         for tile, steps in itertools.product(tiles([(4, 2), (4, 4)], [512]), [1, 2]):
-            yield Choice("split", tile, steps)
+            yield Choice("three_stage", tile, steps)
         return
     held = problem.rows * max(problem.width * problem.itemsize, 32) if last else problem.set_bytes
     if held <= 2**17 or (held <= 2**19 and total >= 64 * held):
@@ -46,7 +46,7 @@ def choices(problem: Problem) -> Iterator[Choice]:
         if held <= 2**15:
             sizes = [(1, 4), (2, 4), (4, 2), (4, 4), (4, 8), (8, 2), (8, 4)]
         for tile, ahead in itertools.product(tiles(sizes, [32, 64]), [1, 2]):
-            yield Choice("whole", tile, prefetch=ahead)
+            yield Choice("single", tile, prefetch=ahead)
     if 2**14 <= held <= 2**20:
         for tile, owners in itertools.product(tiles([(4, 4), (8, 4)], [64, 128]), [2, 4, 8]):
             yield Choice("cluster", tile, prefetch=1, owners=owners)
@@ -56,17 +56,21 @@ def choices(problem: Problem) -> Iterator[Choice]:
     uneven = last and problem.width & (problem.width - 1) > 0
     for steps, ahead in itertools.product(all_steps, [0, 1]):
         for tile in tiles([(4, 4)], [64, 128]) + ([] if ahead else tiles([(4, 8)], [64])):
-            yield Choice("pair", tile, steps, prefetch=ahead)
+            yield Choice("two_stage", tile, steps, prefetch=ahead)
         for tile, apply_steps in itertools.product(tiles([(4, 4)], [128]), [1, 2, 4]):
-            yield Choice("split", tile, steps, tile, apply_steps, prefetch=ahead, columns=uneven)
+            yield Choice(
+                "three_stage", tile, steps, tile, apply_steps, prefetch=ahead, columns=uneven
+            )
             if odd and problem.pooled:
-                yield Choice("split", tile, steps, tile, apply_steps, prefetch=ahead, columns=True)
+                yield Choice(
+                    "three_stage", tile, steps, tile, apply_steps, prefetch=ahead, columns=True
+                )
         if last and not uneven:
-            yield Choice("split", Tile(4, 4), steps, Tile(4, 2, 512), 1, prefetch=ahead)
+            yield Choice("three_stage", Tile(4, 4), steps, Tile(4, 2, 512), 1, prefetch=ahead)
     if total >= 2**25 and (problem.sample_bytes if last else problem.set_bytes) <= 2**24:
         for steps, ahead, lag in itertools.product([1, 2, 4], [0, 2], [2**21, 2**22 + 2**21]):
             for tile in tiles([(4, 4)] if ahead or last else [(4, 4), (4, 8)], [128]):
-                yield Choice("lagged", tile, steps, lag_bytes=lag, prefetch=ahead)
+                yield Choice("pipelined", tile, steps, lag_bytes=lag, prefetch=ahead)
 
 
 def describe(

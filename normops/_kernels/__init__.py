@@ -1,1 +1,1 @@
-"""Triton code. `schedules.normops_kernel` composes the steps in the other files."""
+"""Triton code. `stages.normops_kernel` composes the steps in the other files."""

@@ -36,28 +36,28 @@ def mish_gate(z):
 
 
 @triton.jit
-def activate(z, negative_slope, coarse: tl.constexpr, V: tl.constexpr):
-    if V.activation == "silu":
+def activate(z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr):
+    if cfg.activation == "silu":
         z *= sigmoid(z, coarse)
-    elif V.activation == "relu":
+    elif cfg.activation == "relu":
         z = tl.where(z < 0, 0.0, z)
-    elif V.activation == "relu6":
+    elif cfg.activation == "relu6":
         z = clamp(z, 0.0, 6.0)
-    elif V.activation == "leaky_relu":
+    elif cfg.activation == "leaky_relu":
         z = tl.where(z > 0, z, z * negative_slope)
-    elif V.activation == "gelu":
+    elif cfg.activation == "gelu":
         z *= normal_cdf(z)
-    elif V.activation == "hardswish":
+    elif cfg.activation == "hardswish":
         z *= clamp(z + 3, 0.0, 6.0) / 6
-    elif V.activation == "mish":
+    elif cfg.activation == "mish":
         z *= mish_gate(z)[0]
     return z
 
 
 @triton.jit
-def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, V: tl.constexpr):
+def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr):
     """The gradient of `z`, given that of `activate(z)`."""
-    if V.activation == "silu":
+    if cfg.activation == "silu":
         if coarse:
             gate = sigmoid(z, coarse)
             dy *= gate + gate * (z - z * gate)
@@ -66,17 +66,17 @@ def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, V: tl.constexpr):
             exp = tl.exp(-tl.abs(z))
             small = exp / (1 + exp)
             dy *= tl.where(z < 0, small, 1 - small) + z * small * (1 - small)
-    elif V.activation == "relu":
+    elif cfg.activation == "relu":
         dy = tl.where(z <= 0, 0.0, dy)
-    elif V.activation == "relu6":
+    elif cfg.activation == "relu6":
         dy = tl.where((z <= 0) | (z >= 6), 0.0, dy)
-    elif V.activation == "leaky_relu":
+    elif cfg.activation == "leaky_relu":
         dy = tl.where(z > 0, dy, dy * negative_slope)
-    elif V.activation == "gelu":
+    elif cfg.activation == "gelu":
         dy *= normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
-    elif V.activation == "hardswish":
+    elif cfg.activation == "hardswish":
         dy = tl.where(z <= -3, 0.0, tl.where(z < 3, dy * (z / 3 + 0.5), dy))
-    elif V.activation == "mish":
+    elif cfg.activation == "mish":
         gate, slope = mish_gate(z)
         dy *= gate + slope
     return dy

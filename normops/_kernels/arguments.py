@@ -53,43 +53,43 @@ class Sizes(NamedTuple):
     programs: Any
     parts: Any  # partials per set
     lag: Any
-    finishers: Any  # programs at the front of the grid that run `finish`
-    terms: Any  # per-channel terms that each sample leaves for `finish`
+    summers: Any  # programs at the front of the grid that run `batch_sum`
+    terms: Any  # per-channel terms that each sample leaves for `batch_sum`
     partials_at: Any  # where these regions of scratch start
     terms_at: Any
-    shifts_at: Any
+    errors_at: Any
     # `reciprocal` of each size that the kernel divides by.
-    over_width: Any = None
-    over_blocks: Any = None
-    over_pieces: Any = None
-    over_row_chunks: Any = None
-    over_span_chunks: Any = None
-    over_terms: Any = None
+    inv_width: Any = None
+    inv_blocks: Any = None
+    inv_pieces: Any = None
+    inv_row_chunks: Any = None
+    inv_span_chunks: Any = None
+    inv_terms: Any = None
 
     def with_reciprocals(self) -> "Sizes":
-        names = [name for name in self._fields if name.startswith("over_")]
-        return self._replace(**{name: reciprocal(getattr(self, name[5:])) for name in names})
+        names = [name for name in self._fields if name.startswith("inv_")]
+        return self._replace(**{name: reciprocal(getattr(self, name[4:])) for name in names})
 
 
 def reciprocal(divisor: int) -> int:
-    """For `numeric.divide`: exact on numbers below 2**31, and always a 64-bit argument."""
+    """For `numeric.fast_divmod`: exact on numbers below 2**31, and always a 64-bit argument."""
     return -(-(2**62) // divisor)
 
 
 @dataclass(frozen=True)
-class Variant:
+class Config:
     """Compile-time choices: each distinct value is another compiled kernel."""
 
-    role: str  # "whole", "reduce", "merge", "apply", "cluster", "lagged" or "finish"
+    stage: str  # "single", "reduce", "merge", "apply", "cluster", "pipelined" or "batch_sum"
     backward: bool
     double: bool  # accumulate in fp64
     # Where statistics come from: "input", "running" (frozen) or "given" (by other ranks).
     source: str = "input"
-    pooled: bool = False  # a set is a whole channel, so parameter sums need no `finish`
+    pooled: bool = False  # a set is a whole channel, so parameter sums need no `batch_sum`
     per_sample: bool = False  # weight and bias are (N, C)
-    recentre: bool = False  # find what rounding took from the saved mean
-    keeps_low: bool = False  # the saved mean is followed by what rounding took from it
-    overwrite: bool = False  # the running statistics are fresh tensors: set them, do not blend
+    correct_mean: bool = False  # find what rounding took from the saved mean
+    split_mean: bool = False  # the saved mean is followed by what rounding took from it
+    overwrite: bool = False  # the running statistics are fresh tensors: set them
     dresidual: bool = False
     activation: str | None = None
 
@@ -104,20 +104,20 @@ class Variant:
     lane_span: int = 1
     vector: int = 1  # values per aligned access
     ragged: bool = False  # spans start off the vector grid
-    overhangs: bool = False  # ragged, and a vector that two spans share is stored with the first
+    straddles: bool = False  # ragged, and a vector that two spans share is stored with the first
     row_loops: bool = False  # a chunk may have several tiles along the rows
     span_loops: bool = False
-    # A tile's groups: "channel" (each its own), "even" (equal slices of the tile), "uneven", or
+    # A tile's groups: "channel" (each its affine), "even" (equal slices of the tile), "uneven", or
     # "columns" (it pays no heed to them, and merge folds the channels' partials into groups).
     grouping: str = "channel"
     prefetch: int = 0  # how many tiles ahead to bring into L2
-    finish_rows: int = 0  # the tile of `finish`; 0 where this launch has none
-    finish_channels: int = 0
+    sum_rows: int = 0  # the tile of `batch_sum`; 0 where this launch has none
+    sum_channels: int = 0
 
     nvidia: bool = False  # may use PTX
-    waits: bool = False  # launched before the preceding kernel has ended
-    early: bool = False  # may load its inputs before that wait
-    signals: bool = False  # lets the next launch start early
+    pdl: bool = False  # launched before the preceding kernel has ended
+    pdl_early: bool = False  # may load its inputs before that wait
+    pdl_trigger: bool = False  # lets the next launch start early
 
     @property
     def loops(self) -> bool:
@@ -126,12 +126,12 @@ class Variant:
     @property
     def merge_loops(self) -> bool:
         """Whether a set may have more than one tile of partials."""
-        return self.role != "cluster"
+        return self.stage != "cluster"
 
     @property
-    def rereads(self) -> bool:
+    def reuse_dz(self) -> bool:
         """Whether to take dz from dresidual, where reduce left it, and skip dy and the residual."""
-        return self.role == "apply" and self.dresidual
+        return self.stage == "apply" and self.dresidual
 
     @property
     def weighted(self) -> bool:

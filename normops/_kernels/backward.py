@@ -1,8 +1,8 @@
 """The backward steps.
 
-With xc = x - mean, and dz the gradient before the activation, a partial or a total is
+With xc = x - mean, and dz the gradient before the activation, the reduction yields
 (Σ w·dz, Σ w·dz·xc, Σ xc) per group. Where a set has one weight, w is left out until
-apply. The third sum is the error of a saved mean that was rounded. Over a set of M:
+apply. The third sum measures the rounding error of the saved mean. Over a set of M values:
 
     dx = rstd · (w·dz - Σ w·dz / M - xc · rstd² · Σ w·dz·xc / M)
 """
@@ -14,178 +14,187 @@ import triton.language as tl
 
 from . import forward
 from .activations import backpropagate
-from .numeric import read, sum_pair, unpack, widen, write
+from .loops import apply_loop, reduce_loop
+from .numeric import load_vector, store_vector, sum_pair, upcast, upcast_tile
 from .scratch import load_partials, store_terms
-from .sums import set_size, spread, thin, thin_zeros, to_channels, to_groups, to_sets, to_tile
-from .sweeps import sweep_down, sweep_up
-from .tiles import by_lane, deviate, store_tile, trim
+from .sums import (
+    broadcast_to_tile,
+    per_channel,
+    set_size,
+    sum_by_channel,
+    sum_by_group,
+    sum_by_set,
+    thread_sum,
+    thread_sum_zeros,
+)
+from .tiles import centre_tile, select_affine, store_tile, zero_edges
 
 
-class Known(NamedTuple):
+class Parameters(NamedTuple):
     """What a job loads before its first tile arrives."""
 
     mean: Any  # [tile_groups]
-    low: Any
+    mean_lo: Any
     rstd: Any
-    channel_low: Any  # [tile_channels]
+    channel_mean_lo: Any  # [tile_channels]
     channel_rstd: Any
     weight: Any
-    for_tiles: Any  # what `recompute` needs
+    tile_params: Any  # what `recompute` needs
 
 
 @triton.jit
-def prepare(t, size, job, scalars, V: tl.constexpr):
-    own, following = forward.prepare(t, size, job, scalars, V)
-    mean, rstd = forward.load_statistics(t, size, job, scalars, V)
-    low = tl.zeros_like(mean)
-    if V.keeps_low:
-        low = read(t.mean, job.sets + job.set, job.has_group, 0.0, V)
-    channel_rstd, channel_low = spread(rstd, size, V), spread(low, size, V)
-    for_tiles = (
-        to_tile(mean, size, V),
-        forward.fold_affine(own, channel_rstd, channel_low, t, V),
-        forward.fold_affine(following, channel_rstd, channel_low, t, V),
+def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
+    affine, next_affine = forward.load_parameters(ptr, size, job, scalars, cfg)
+    mean, rstd = forward.load_statistics(ptr, size, job, scalars, cfg)
+    mean_lo = tl.zeros_like(mean)
+    if cfg.split_mean:
+        mean_lo = load_vector(ptr.mean, job.sets + job.set, job.has_group, 0.0, cfg)
+    channel_rstd, channel_mean_lo = per_channel(rstd, size, cfg), per_channel(mean_lo, size, cfg)
+    tile_params = (
+        broadcast_to_tile(mean, size, cfg),
+        forward.fold_affine(affine, channel_rstd, channel_mean_lo, ptr, cfg),
+        forward.fold_affine(next_affine, channel_rstd, channel_mean_lo, ptr, cfg),
         scalars.negative_slope,
     )
-    return Known(mean, low, rstd, channel_low, channel_rstd, own[0], for_tiles)
+    return Parameters(mean, mean_lo, rstd, channel_mean_lo, channel_rstd, affine[0], tile_params)
 
 
 @triton.jit
-def recompute(for_tiles, tiles, t, size, job, step, V: tl.constexpr):
+def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     """A tile each of xc and dz, and the scale from xc to z."""
-    mean, own, following, negative_slope = for_tiles
-    scale, bias = by_lane(own, following, size, job, step, V)
-    if V.recentre:
-        centred = deviate(tiles[0], mean, size, job, step, V)  # it is summed by itself
+    mean, affine, next_affine, negative_slope = tile_params
+    scale, bias = select_affine(affine, next_affine, size, job, step, cfg)
+    if cfg.correct_mean:
+        centred = centre_tile(tiles[0], mean, size, job, step, cfg)  # it is summed by itself
     else:
-        centred = unpack(tiles[0], V) - mean
-    dz = unpack(tiles[1], V)
-    if V.activation is not None and not V.rereads:
+        centred = upcast_tile(tiles[0], cfg) - mean
+    dz = upcast_tile(tiles[1], cfg)
+    if cfg.activation is not None and not cfg.reuse_dz:
         z = centred * scale + bias
-        if t.residual is not None:
-            z += unpack(tiles[2], V)
+        if ptr.residual is not None:
+            z += upcast_tile(tiles[2], cfg)
         coarse: tl.constexpr = tiles[1].dtype.primitive_bitwidth == 16
-        dz = backpropagate(dz, z, negative_slope, coarse, V)
+        dz = backpropagate(dz, z, negative_slope, coarse, cfg)
     return centred, dz, scale
 
 
 @triton.jit
-def accumulate(sums, for_tiles, tiles, t, size, job, step, V: tl.constexpr):
-    centred, dz, scale = recompute(for_tiles, tiles, t, size, job, step, V)
-    if V.dresidual:
-        store_tile(t.dresidual, dz, size, job, step, V)
-    if V.source == "running" and t.out is not None:
-        # Frozen statistics make dx independent of the sums, so one sweep does it all.
-        store_tile(t.out, dz * scale, size, job, step, V)
-    centred, dz = trim(centred, size, job, step, V), trim(dz, size, job, step, V)
+def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
+    centred, dz, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
+    if cfg.dresidual:
+        store_tile(ptr.dresidual, dz, size, job, step, cfg)
+    if cfg.source == "running" and ptr.out is not None:
+        # Frozen statistics make dx independent of the sums, so one pass does it all.
+        store_tile(ptr.out, dz * scale, size, job, step, cfg)
+    centred, dz = zero_edges(centred, size, job, step, cfg), zero_edges(dz, size, job, step, cfg)
     error = sums[2]
-    if V.recentre:
-        error += thin(centred, V)
-    return sums[0] + thin(dz, V), sums[1] + thin(dz * centred, V), error
+    if cfg.correct_mean:
+        error += thread_sum(centred, cfg)
+    return sums[0] + thread_sum(dz, cfg), sums[1] + thread_sum(dz * centred, cfg), error
 
 
 @triton.jit
-def drift(error, known, t, size, V: tl.constexpr):
-    """What rounding took from the saved mean. A mean that is further off is the caller's choice."""
-    mean, rstd = known.mean, known.rstd
-    low = error / set_size(size, V)
-    LAST_PLACE: tl.constexpr = 2.0**-t.mean.dtype.element_ty.fp_mantissa_width
-    return tl.where(tl.abs(low) * rstd <= LAST_PLACE * (tl.abs(mean) * rstd + 1), low, 0.0)
+def mean_error(error, params, ptr, size, cfg: tl.constexpr):
+    """The saved mean's rounding error. Anything larger is no rounding: the caller meant it."""
+    mean, rstd = params.mean, params.rstd
+    mean_lo = error / set_size(size, cfg)
+    LAST_PLACE: tl.constexpr = 2.0**-ptr.mean.dtype.element_ty.fp_mantissa_width
+    return tl.where(tl.abs(mean_lo) * rstd <= LAST_PLACE * (tl.abs(mean) * rstd + 1), mean_lo, 0.0)
 
 
 @triton.jit
-def reduce(known, tiles, t, size, job, scalars, V: tl.constexpr):
-    sums = thin_zeros(V), thin_zeros(V), thin_zeros(V)
-    sums = sweep_up(accumulate, sums, known.for_tiles, tiles, t, size, job, V)
-    plain, product = to_channels(sums[0], sums[1])
-    if V.keeps_low:
-        product -= known.channel_low * plain
-    error = tl.zeros_like(known.mean)
-    if V.recentre:
-        error = to_sets(sums[2], size, V)
-    if not V.pooled and (t.dweight is not None or t.dbias is not None):
-        term, dweight = job.sample * size.terms + job.chunk, product
-        if V.recentre and V.role == "whole":  # other schedules leave this to finish
-            dweight -= spread(drift(error, known, t, size, V), size, V) * plain
-        dweight *= known.channel_rstd
-        store_terms(t, size, term, job.channel, plain, dweight, job.has_channel)
-    if V.weighted:
-        plain = tl.where(job.has_channel, plain * known.weight, 0.0)
-        product = tl.where(job.has_channel, product * known.weight, 0.0)
-        plain, product = to_groups(plain, product, size, V)
-    return plain, product, error
+def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
+    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg), thread_sum_zeros(cfg)
+    sums = reduce_loop(accumulate, sums, params.tile_params, tiles, ptr, size, job, cfg)
+    sum_dz, sum_dz_xc = sum_by_channel(sums[0], sums[1])
+    if cfg.split_mean:
+        sum_dz_xc -= params.channel_mean_lo * sum_dz
+    error = tl.zeros_like(params.mean)
+    if cfg.correct_mean:
+        error = sum_by_set(sums[2], size, cfg)
+    if not cfg.pooled and (ptr.dweight is not None or ptr.dbias is not None):
+        term, dweight = job.sample * size.terms + job.chunk, sum_dz_xc
+        if cfg.correct_mean and cfg.stage == "single":  # else batch_sum corrects it
+            dweight -= per_channel(mean_error(error, params, ptr, size, cfg), size, cfg) * sum_dz
+        dweight *= params.channel_rstd
+        store_terms(ptr, size, term, job.channel, sum_dz, dweight, job.has_channel)
+    if cfg.weighted:
+        sum_dz = tl.where(job.has_channel, sum_dz * params.weight, 0.0)
+        sum_dz_xc = tl.where(job.has_channel, sum_dz_xc * params.weight, 0.0)
+        sum_dz, sum_dz_xc = sum_by_group(sum_dz, sum_dz_xc, size, cfg)
+    return sum_dz, sum_dz_xc, error
 
 
 @triton.jit
-def merge(t, size, job, scalars, V: tl.constexpr):
-    plain, product, error, _ = load_partials(t, size, job, 0, V)
-    if V.merge_loops:
-        first = V.tile_parts
+def merge(ptr, size, job, scalars, cfg: tl.constexpr):
+    sum_dz, sum_dz_xc, error, _ = load_partials(ptr, size, job, 0, cfg)
+    if cfg.merge_loops:
+        first = cfg.tile_parts
         while first < size.parts:
-            more = load_partials(t, size, job, first, V)
-            plain, product, error = plain + more[0], product + more[1], error + more[2]
-            first += V.tile_parts
-    plain, product = sum_pair(plain, product, 1)
-    return plain, product, tl.sum(error, 1) if V.recentre else tl.zeros_like(plain)
+            more = load_partials(ptr, size, job, first, cfg)
+            sum_dz, sum_dz_xc, error = sum_dz + more[0], sum_dz_xc + more[1], error + more[2]
+            first += cfg.tile_parts
+    sum_dz, sum_dz_xc = sum_pair(sum_dz, sum_dz_xc, 1)
+    return sum_dz, sum_dz_xc, tl.sum(error, 1) if cfg.correct_mean else tl.zeros_like(sum_dz)
 
 
 @triton.jit
-def factor(totals, known, t, size, job, scalars, V: tl.constexpr):
-    """What apply needs of each group: the slope and the offset of what dx loses, in xc."""
-    low, rstd = known.low, known.rstd
-    count = set_size(size, V)
+def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
+    """Per group, the slope and offset in dx = scale · dz - (slope · xc + offset)."""
+    mean_lo, rstd = params.mean_lo, params.rstd
+    count = set_size(size, cfg)
     if totals is not None:
-        plain, product, error = totals
+        sum_dz, sum_dz_xc, error = totals
     else:
-        plain = read(t.sum_dy, job.group, job.has_group, 0.0, V)
-        product = read(t.sum_dy_xmu, job.group, job.has_group, 0.0, V)
-    if V.source == "given":
-        count = widen(count_ranks(t.counts, size.parts), V)
+        sum_dz = load_vector(ptr.sum_dy, job.group, job.has_group, 0.0, cfg)
+        sum_dz_xc = load_vector(ptr.sum_dy_xmu, job.group, job.has_group, 0.0, cfg)
+    if cfg.source == "given":
+        count = upcast(count_ranks(ptr.counts, size.parts), cfg)
 
     share = 1 / count
-    if V.recentre:
-        low = drift(error, known, t, size, V)
-        product -= low * plain
-    slope = product * share * rstd * rstd * rstd
-    offset = plain * share * rstd
-    if V.recentre or V.keeps_low:
-        offset -= low * slope
+    if cfg.correct_mean:
+        mean_lo = mean_error(error, params, ptr, size, cfg)
+        sum_dz_xc -= mean_lo * sum_dz
+    slope = sum_dz_xc * share * rstd * rstd * rstd
+    offset = sum_dz * share * rstd
+    if cfg.correct_mean or cfg.split_mean:
+        offset -= mean_lo * slope
     return slope, offset
 
 
 @triton.jit
-def settle(totals, factors, known, t, size, job, scalars, V: tl.constexpr):
-    """Write what is due once per set."""
-    plain, product, error = totals
-    if V.pooled:
-        if V.recentre:
-            product -= drift(error, known, t, size, V) * plain
-        write(t.dbias, job.group, plain, job.has_group)
-        write(t.dweight, job.group, product * known.rstd, job.has_group)
-        write(t.sum_dy, job.group, plain, job.has_group)
-        write(t.sum_dy_xmu, job.group, product, job.has_group)
-    elif V.recentre and V.role != "whole" and t.dweight is not None:
-        shift = drift(error, known, t, size, V) * known.rstd
-        tl.store(t.scratch + size.shifts_at + job.set, shift, job.has_group)
+def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.constexpr):
+    """Store BatchNorm's parameter gradients, or the mean's error for `batch_sum`."""
+    sum_dz, sum_dz_xc, error = totals
+    if cfg.pooled:
+        if cfg.correct_mean:
+            sum_dz_xc -= mean_error(error, params, ptr, size, cfg) * sum_dz
+        store_vector(ptr.dbias, job.group, sum_dz, job.has_group)
+        store_vector(ptr.dweight, job.group, sum_dz_xc * params.rstd, job.has_group)
+        store_vector(ptr.sum_dy, job.group, sum_dz, job.has_group)
+        store_vector(ptr.sum_dy_xmu, job.group, sum_dz_xc, job.has_group)
+    elif cfg.correct_mean and cfg.stage != "single" and ptr.dweight is not None:
+        shift = mean_error(error, params, ptr, size, cfg) * params.rstd
+        tl.store(ptr.scratch + size.errors_at + job.set, shift, job.has_group)
 
 
 @triton.jit
-def differentiate(given, tiles, t, size, job, step, V: tl.constexpr):
-    for_tiles, slope, offset = given
-    centred, dz, scale = recompute(for_tiles, tiles, t, size, job, step, V)
+def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
+    tile_params, slope, offset = given
+    centred, dz, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
     dx = dz * scale
-    if V.source != "running":
+    if cfg.source != "running":
         dx -= centred * slope + offset
-    store_tile(t.out, dx, size, job, step, V)
+    store_tile(ptr.out, dx, size, job, step, cfg)
 
 
 @triton.jit
-def apply(factors, known, tiles, t, size, job, scalars, V: tl.constexpr):
-    slope, offset = factors[0], factors[1]
-    if not V.weighted:
-        slope, offset = slope * known.weight, offset * known.weight
-    slope, offset = to_tile(slope, size, V), to_tile(offset, size, V)
-    sweep_down(differentiate, (known.for_tiles, slope, offset), tiles, t, size, job, V)
+def apply(coeffs, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
+    slope, offset = coeffs[0], coeffs[1]
+    if not cfg.weighted:
+        slope, offset = slope * params.weight, offset * params.weight
+    slope, offset = broadcast_to_tile(slope, size, cfg), broadcast_to_tile(offset, size, cfg)
+    apply_loop(store_dx, (params.tile_params, slope, offset), tiles, ptr, size, job, cfg)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Precision: values are widened as they are loaded and rounded once, as they are stored."""
+"""Precision: values are upcast as they are loaded and rounded once, as they are stored."""
 
 import triton
 import triton.language as tl
@@ -7,29 +7,29 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def widen(value, V: tl.constexpr):
-    return tl.cast(value, tl.float64 if V.double else tl.float32)
+def upcast(value, cfg: tl.constexpr):
+    return tl.cast(value, tl.float64 if cfg.double else tl.float32)
 
 
 @triton.jit
-def unpack(tile, V: tl.constexpr):
-    """`widen` for a tile: two instructions for a pair of bf16, where the compiler's has three."""
-    if V.nvidia and tile.dtype == tl.bfloat16 and V.vector > 1:
+def upcast_tile(tile, cfg: tl.constexpr):
+    """`upcast` for a tile: two instructions for a pair of bf16, where the compiler's has three."""
+    if cfg.nvidia and tile.dtype == tl.bfloat16 and cfg.vector > 1:
         tile = tl.inline_asm_elementwise(
             "{ .reg .b32 two; mov.b32 two, $2; shl.b32 $0, two, 16; and.b32 $1, two, -65536; }",
             "=r,=r,r", [tile], tl.float32, is_pure=True, pack=2,
         )  # fmt: skip
-    return widen(tile, V)
+    return upcast(tile, cfg)
 
 
 @triton.jit
-def constant(value, V: tl.constexpr):
+def constant(value, cfg: tl.constexpr):
     """A float argument in the accumulation type. The interpreter passes it as a Python float."""
-    return tl.full((), value, tl.float64 if V.double else tl.float32)
+    return tl.full((), value, tl.float64 if cfg.double else tl.float32)
 
 
 @triton.jit
-def narrow(value, pointer):
+def downcast(value, pointer):
     """Round to nearest even in the type that `pointer` points to."""
     dtype: tl.constexpr = pointer.dtype.element_ty
     if INTERPRETED and dtype == tl.bfloat16:
@@ -43,37 +43,37 @@ def narrow(value, pointer):
 
 
 @triton.jit
-def read(pointer, index, mask, default: tl.constexpr, V: tl.constexpr):
+def load_vector(pointer, index, mask, default: tl.constexpr, cfg: tl.constexpr):
     """Load a small tensor, which is all `default` if it is absent."""
     if pointer is None:
         value = tl.full(index.shape, default, tl.float32)
     else:
         value = tl.load(pointer + index, mask, other=default)
-    return widen(value, V)
+    return upcast(value, cfg)
 
 
 @triton.jit
-def write(pointer, index, value, mask):
+def store_vector(pointer, index, value, mask):
     """Store a small tensor, if it is wanted."""
     if pointer is not None:
-        tl.store(pointer + index, narrow(value, pointer), mask)
+        tl.store(pointer + index, downcast(value, pointer), mask)
 
 
 @triton.jit
-def blend(pointer, index, value, mask, momentum, V: tl.constexpr):
+def update_running(pointer, index, value, mask, momentum, cfg: tl.constexpr):
     """Move a running statistic towards `value`."""
-    if V.overwrite:
-        write(pointer, index, value, mask)
+    if cfg.overwrite:
+        store_vector(pointer, index, value, mask)
     else:
-        old = read(pointer, index, mask, 0.0, V)
+        old = load_vector(pointer, index, mask, 0.0, cfg)
         # Threads may hold copies of a value that only one of them stores.
         tl.debug_barrier()
-        write(pointer, index, (1 - momentum) * old + momentum * value, mask)
+        store_vector(pointer, index, (1 - momentum) * old + momentum * value, mask)
 
 
 @triton.jit
-def inverse_root(value, x):
-    """The hardware's is off by up to two last places, which only 16-bit `x` can afford."""
+def rsqrt(value, x):
+    """The hardware's rsqrt is off by up to 2 ulp, which is only good enough for 16-bit `x`."""
     if value.dtype == tl.float64:
         root = 1 / tl.sqrt(value)
     elif x is not None and x.dtype.element_ty.primitive_bitwidth == 16:
@@ -84,7 +84,7 @@ def inverse_root(value, x):
 
 
 @triton.jit
-def pin(quotient):
+def prevent_fma(quotient):
     """The same value at every use. An fp32 division ends in a product, which ptxas may fuse into
     some uses, unrounded, and not into others. Clearing the last bit stops that.
     """
@@ -94,8 +94,8 @@ def pin(quotient):
 
 
 @triton.jit
-def divide(value, divisor, reciprocal):
-    """Quotient and remainder. `//` would delay the first load by some hundred cycles."""
+def fast_divmod(value, divisor, reciprocal):
+    """Divide by multiplying. `//` would delay the first load by some hundred cycles."""
     wide = value.to(tl.uint32).to(tl.int64)
     quotient = (wide * (reciprocal >> 32) + (wide * (reciprocal & 0xFFFFFFFF) >> 32)) >> 30
     return quotient.to(tl.int32), value - quotient.to(tl.int32) * divisor
@@ -112,5 +112,5 @@ def add_compensated(total, lost, value):
 
 @triton.jit
 def sum_pair(first, second, axis: tl.constexpr):
-    """Two sums for the barriers of one."""
+    """Two reductions that share their barriers."""
     return tl.split(tl.sum(tl.join(first, second), axis))

@@ -21,9 +21,11 @@ class Plan:
 def plan(problem: Problem, hardware: Hardware) -> Plan:
     choice = choose(problem, hardware)
     schedule = choice.schedule
-    if not problem.reduces or (not problem.applies and schedule != "whole"):
-        schedule = "split"
-    columns = choice.columns and schedule == "split" and (problem.channels_last or problem.pooled)
+    if not problem.reduces or (not problem.applies and schedule != "single"):
+        schedule = "three_stage"
+    columns = (
+        choice.columns and schedule == "three_stage" and (problem.channels_last or problem.pooled)
+    )
     if columns:
         # A set with one weight has no need of channels: its span can be laid along them.
         span = problem.span
@@ -31,15 +33,15 @@ def plan(problem: Problem, hardware: Hardware) -> Plan:
             problem, channels=problem.channels * span, width=problem.width * span, span=1
         )
     tiled = replace(problem, width=1) if columns else problem
-    owners = {"whole": 1, "cluster": choice.owners}.get(schedule, 0)
+    owners = {"single": 1, "cluster": choice.owners}.get(schedule, 0)
     tiling = apply_tiling = fit(tiled, choice.tile, choice.steps, owners)
     if schedule == "cluster" and tiling.parts == 1:
-        schedule = "whole"
+        schedule = "single"
     elif schedule == "cluster" and tiling.parts > hardware.cluster:
-        schedule = "pair"  # the same steps, with the end of a launch for the barrier
-    if schedule == "split" and choice.apply_tile:
+        schedule = "two_stage"  # the same steps, with the end of a launch for the barrier
+    if schedule == "three_stage" and choice.apply_tile:
         apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
-    lag = _lag(problem, tiling, choice.lag_bytes) if schedule == "lagged" else 0
+    lag = _lag(problem, tiling, choice.lag_bytes) if schedule == "pipelined" else 0
     prefetch = choice.prefetch if hardware.nvidia else 0
     return Plan(problem, schedule, tiling, apply_tiling, lag, prefetch, columns)
 

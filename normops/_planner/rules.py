@@ -9,7 +9,7 @@ from .problem import VECTOR_BYTES, Hardware, Problem
 from .tiling import Tile, ceil_div, power_of_two
 
 KIB, MIB = 2**10, 2**20
-SCHEDULES = ("whole", "cluster", "pair", "split", "lagged")
+SCHEDULES = ("single", "cluster", "two_stage", "three_stage", "pipelined")
 
 STREAM = Tile(4, 4)  # 8 KiB: enough programs fit on a multiprocessor to hide each other's barriers
 AHEAD = 1  # tiles to prefetch: registers alone keep too few bytes in flight, and more crowd L2
@@ -47,7 +47,7 @@ def _clusters(problem: Problem, hardware: Hardware) -> bool:
 
 def _channels_last(problem: Problem, hardware: Hardware) -> Choice:
     if not problem.reduces:
-        return Choice("split", Tile(4, 2, line=512))
+        return Choice("three_stage", Tile(4, 2, line=512))
     uneven = problem.width != power_of_two(problem.width)
     # Two sectors a row is the least that uses memory well. Lone channels settle for 16 of them,
     # because a channel's sums cost as much as a group's.
@@ -57,14 +57,14 @@ def _channels_last(problem: Problem, hardware: Hardware) -> Choice:
     # Longer than this, one program takes longer than three launches. Uneven groups waste lanes.
     if held <= (24 if uneven else 64) * KIB and group_bytes <= 4 * KIB:
         if held > 32 * KIB and problem.itemsize == 4:
-            return Choice("whole", Tile(16, 8, line))  # still fits in registers
+            return Choice("single", Tile(16, 8, line))  # still fits in registers
         warps = 8 if held > 32 * KIB or (problem.width == 1 and held > 8 * KIB) else 4
         if not uneven:  # a few rows are not worth a barrier
             warps = min(warps, ceil_div(power_of_two(held), 2 * KIB))
         if _samples(problem) * problem.sample_bytes > 12 * hardware.multiprocessors * held:
             # With programs to spare, small ones win: they have fewer barriers.
             warps = min(warps, ceil_div(power_of_two(held), 8 * KIB))
-        return Choice("whole", Tile(warps, 4, line), prefetch=AHEAD)
+        return Choice("single", Tile(warps, 4, line), prefetch=AHEAD)
     # Beyond 4096 rows a lone sample would leave too much to each of too few programs.
     if _clusters(problem, hardware) and not uneven and problem.rows <= 4096 and group_bytes <= 256:
         if problem.pooled or not problem.backward:
@@ -76,7 +76,9 @@ def _channels_last(problem: Problem, hardware: Hardware) -> Choice:
         if problem.samples * problem.sample_bytes >= hardware.l2_bytes and not problem.fused:
             return Choice("cluster", Tile(8, 4), prefetch=2 * AHEAD, owners=hardware.cluster)
     if not uneven and problem.rows <= 8192 and problem.sample_bytes <= 4 * MIB and problem.pooled:
-        return Choice("pair", Tile(4, 8, line=64))  # few enough partials for every program to merge
+        return Choice(
+            "two_stage", Tile(4, 8, line=64)
+        )  # few enough partials for every program to merge
     return _split_rows(problem, hardware, columns=uneven)
 
 
@@ -93,7 +95,7 @@ def _split_rows(problem: Problem, hardware: Hardware, columns: bool) -> Choice:
     steps = max(steps, problem.rows // 2**18)
     # Apply streams best in long rows, unless each channel must look its group up.
     apply = (STREAM, 1 if problem.backward else 2) if columns else (Tile(4, 2, line=512), 1)
-    return Choice("split", STREAM, steps, *apply, prefetch=AHEAD, columns=columns)
+    return Choice("three_stage", STREAM, steps, *apply, prefetch=AHEAD, columns=columns)
 
 
 def _channels_first(problem: Problem, hardware: Hardware) -> Choice:
@@ -106,7 +108,7 @@ def _channels_first(problem: Problem, hardware: Hardware) -> Choice:
         return _split_rows(problem, hardware, columns=True)
     stream = replace(STREAM, window=window)
     if not problem.reduces:
-        return Choice("split", stream)
+        return Choice("three_stage", stream)
 
     # A program can own a set if that is quick, or if there are sets enough to fill the GPU.
     sets = _samples(problem) * problem.groups
@@ -118,7 +120,7 @@ def _channels_first(problem: Problem, hardware: Hardware) -> Choice:
         most *= 2
     if problem.set_bytes <= most and problem.width <= 512:
         tile = replace(_owning_tile(problem, odd), window=window)
-        return Choice("whole", tile, prefetch=AHEAD * (2 if tile.warps > 8 else 1))
+        return Choice("single", tile, prefetch=AHEAD * (2 if tile.warps > 8 else 1))
 
     # Past L2's size a second launch would read memory again.
     uncached = _samples(problem) * problem.sample_bytes >= 0.8 * hardware.l2_bytes > 0
@@ -132,12 +134,12 @@ def _channels_first(problem: Problem, hardware: Hardware) -> Choice:
     steps = 2 if problem.set_bytes <= 8 * MIB else max(4, problem.set_bytes // (64 * MIB))
     if uncached and hardware.nvidia and problem.set_bytes <= hardware.l2_bytes / 3.5:
         slack = hardware.l2_bytes // (48 if problem.backward else 24)
-        return Choice("lagged", stream, 2 if problem.pooled else steps, lag_bytes=slack)
+        return Choice("pipelined", stream, 2 if problem.pooled else steps, lag_bytes=slack)
     # Wider groups' backward has a finish, which can share the apply launch only after a merge.
     if problem.set_bytes <= 4 * MIB and (problem.width == 1 or not problem.backward):
         vectors, steps = (4, 2) if problem.backward else (8, 1)
-        return Choice("pair", replace(stream, vectors=vectors), steps)
-    return Choice("split", stream, steps, stream)
+        return Choice("two_stage", replace(stream, vectors=vectors), steps)
+    return Choice("three_stage", stream, steps, stream)
 
 
 def _owning_tile(problem: Problem, odd: bool) -> Tile:

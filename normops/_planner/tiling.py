@@ -106,7 +106,7 @@ def is_ragged(problem: Problem, vector: int) -> bool:
     return not problem.channels_last and problem.span % vector != 0
 
 
-def overhangs(problem: Problem, tiling: Tiling) -> bool:
+def straddles(problem: Problem, tiling: Tiling) -> bool:
     """Whether spans are short, and every vector lies in one set and in at most two spans."""
     return (
         is_ragged(problem, tiling.vector)

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from .._kernels.arguments import Scalars, Tensors
-from .._kernels.schedules import normops_kernel
+from .._kernels.stages import normops_kernel
 from .._planner.stages import Stage
 from .device import is_nvidia
 
@@ -28,10 +28,10 @@ def run_stage(
     stage: Stage, tensors: Tensors, scalars: Scalars, warmup: bool = False, **options: Any
 ) -> Any:
     """Triton's ordinary launch. With `warmup` it only compiles."""
-    if stage.variant.waits:
+    if stage.config.pdl:
         options["launch_pdl"] = True
     return normops_kernel.run(
-        tensors, *scalars, *stage.sizes, stage.variant,
+        tensors, *scalars, *stage.sizes, stage.config,
         grid=(stage.grid,), warmup=warmup, num_warps=stage.warps, **options,
     )  # fmt: skip
 
@@ -40,7 +40,7 @@ def _direct(kernel: Any, stage: Stage) -> Direct:
     # The kernel is compiled for lone programs. Where Triton would pass its `num_ctas` goes the size
     # of our cluster. No cooperative launch, no scratch of Triton's own and no launch hooks.
     shape = stage.warps, stage.cluster, kernel.metadata.shared
-    head = kernel.function, False, stage.variant.waits, None, None, shape, None, None, None
+    head = kernel.function, False, stage.config.pdl, None, None, shape, None, None, None
     return kernel.run.launch, stage.grid // stage.cluster, head, (*stage.sizes, None)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._kernels.arguments import Scalars, Tensors, Variant
+from .._kernels.arguments import Config, Scalars, Tensors
 from .._planner.plan import plan
 from .._planner.problem import Problem
 from .._planner.stages import Stages, stage
@@ -180,20 +180,20 @@ def _describe(
 
 def _task(
     norm: Norm, x: Signature, given: dict[str, Signature], made: dict[str, Signature]
-) -> Variant:
+) -> Config:
     parameters = [t for name, t in (given | made).items() if name.endswith(("weight", "bias"))]
     mean, rstd = map((given | made).get, ("mean", "rstd"))
     own = norm.source == "input" and not norm.partial
     has_room = mean is not None and (not rstd or math.prod(mean.shape) > math.prod(rstd.shape))
-    return Variant(
-        role="",
+    return Config(
+        stage="",
         backward="dy" in given,
         double=x.dtype == torch.float64,
         source=norm.source,
         pooled=norm.pooled,
         per_sample=norm.groups is not None and any(len(t.shape) == 2 for t in parameters),
-        recentre=own and not has_room and "mean" in given,
-        keeps_low=own and has_room,
+        correct_mean=own and not has_room and "mean" in given,
+        split_mean=own and has_room,
         overwrite="running_mean" in made,
         dresidual="dresidual" in made,
         activation=norm.activation,

@@ -59,7 +59,7 @@ def test_ragged_last_tile(op, layout, size):
 @each_op
 @each_layout
 @pytest.mark.parametrize(("dtype", "mean"), [(F32, 1e4), (BF16, 100.25)])
-@pytest.mark.parametrize("schedule", ["looped", "split"])
+@pytest.mark.parametrize("schedule", ["looped", "three_stage"])
 def test_cancellation(op, layout, dtype, mean, schedule):
     case = trial(op, (2, 4, 600), 2, layout, dtype=dtype, mean=mean, choice=SCHEDULES[schedule])
     ones, zeros = (torch.full((4,), value, dtype=dtype, device=DEVICE) for value in (1, 0))
@@ -70,7 +70,7 @@ def test_cancellation(op, layout, dtype, mean, schedule):
 
 
 @each_op
-@pytest.mark.parametrize("schedule", ["looped", "split"])
+@pytest.mark.parametrize("schedule", ["looped", "three_stage"])
 def test_own_backward_has_the_means_low_bits(op, schedule):
     case = trial(
         op, (2, 4, 600), 2, "last", route="functional", mean=1e4, choice=SCHEDULES[schedule]
@@ -92,7 +92,7 @@ def test_rounded_saved_mean_is_corrected(schedule):
 
 @pytest.mark.parametrize("op", ["group", "batch"])
 @pytest.mark.parametrize("dtype", [F32, F64])
-@pytest.mark.parametrize("schedule", ["looped", "cluster", "split"])
+@pytest.mark.parametrize("schedule", ["looped", "cluster", "three_stage"])
 def test_native_backward_recovers_the_means_low_bits(op, dtype, schedule):
     case = trial(
         op,
@@ -146,7 +146,7 @@ def test_activations_derivative_sees_the_means_low_bits(activation):
 
 
 @each_op
-@pytest.mark.parametrize("schedule", ["looped", "pair"])
+@pytest.mark.parametrize("schedule", ["looped", "two_stage"])
 def test_outlier_in_first_place(op, schedule):
     case = trial(op, (2, 4, 600), 2, "first", choice=SCHEDULES[schedule])
     x = case.inputs(DEVICE)["x"]
@@ -156,7 +156,7 @@ def test_outlier_in_first_place(op, schedule):
 
 @each_op
 @each_layout
-@pytest.mark.parametrize("schedule", [None, "pair"])
+@pytest.mark.parametrize("schedule", [None, "two_stage"])
 def test_constant_input_gives_the_bias(op, layout, schedule):
     x = arrange(torch.full((3, 10, 120), 1000.1, device=DEVICE), layout).requires_grad_()
     weight, bias = randn(10, grad=True), randn(10, grad=True)
@@ -185,7 +185,7 @@ def test_sums_do_not_stall_in_16_bits(op, layout):
 
 @each_op
 @each_layout
-@pytest.mark.parametrize("schedule", [None, "pair"])
+@pytest.mark.parametrize("schedule", [None, "two_stage"])
 @pytest.mark.parametrize("poisoned", ["x", "dy"])
 def test_inf_stays_in_its_set(op, layout, schedule, poisoned):
     tensors = {name: arrange(randn(2, 24, 21, dtype=F16), layout) for name in ("x", "dy")}
@@ -201,7 +201,7 @@ def test_inf_stays_in_its_set(op, layout, schedule, poisoned):
     assert usage() == {op: (1, 1, {})}
 
 
-@pytest.mark.parametrize("schedule", ["resident", "split"])
+@pytest.mark.parametrize("schedule", ["resident", "three_stage"])
 def test_inf_stays_in_its_channel_of_a_shared_vector(schedule):
     x, dy, bias = randn(2, 16, 49, dtype=F16), randn(2, 16, 49, dtype=F16), randn(16, dtype=F16)
     dy[0, 3, 0] = dy[1, 9, -1] = torch.inf

@@ -41,8 +41,8 @@ def synchronized(t, sizes, layout):
     [
         ([3, 0], torch.float32, None),
         ([2, 3, 1], torch.float64, "looped"),
-        ([4, 0, 2], torch.bfloat16, "split"),
-        ([2, 2], torch.float16, "lagged"),
+        ([4, 0, 2], torch.bfloat16, "three_stage"),
+        ([2, 2], torch.float16, "pipelined"),
     ],
 )
 def test_equals_batch_norm_of_the_joined_batch(sizes, dtype, schedule, layout):

@@ -41,7 +41,7 @@ def kernels(case, backward):
     dtypes |= {"scratch": run.accumulation_type(case.dtype), "counters": torch.int32}
     tensors = Tensors(**{name: torch.empty(1, dtype=dtype) for name, dtype in dtypes.items()})
     for stage in call.stages.launches:
-        yield stage.variant, launch.run_stage(stage, tensors, (0.0, 0.0, 0.0), warmup=True)
+        yield stage.config, launch.run_stage(stage, tensors, (0.0, 0.0, 0.0), warmup=True)
 
 
 def has_only_plain_loops(ptx):
@@ -71,11 +71,11 @@ def has_only_plain_loops(ptx):
     return True
 
 
-def check_ordering(role, ptx):
+def check_ordering(stage, ptx):
     """Partials are stored, published, awaited and only then loaded, and never as read-only data."""
     assert not re.search(r"ld\.global\S*\.nc", ptx)
     steps = {
-        "lagged": [
+        "pipelined": [
             r"st\.global",
             r"bar(rier)?\.sync",
             r"(atom|red)\S*\.release",
@@ -90,9 +90,9 @@ def check_ordering(role, ptx):
             r"ld\.global",
         ],
     }
-    for step in steps.get(role, []):
+    for step in steps.get(stage, []):
         found = re.search(step, ptx)
-        assert found, (role, step)
+        assert found, (stage, step)
         ptx = ptx[found.end() :]
 
 
@@ -102,23 +102,23 @@ def main(backend):
     triton.runtime.driver.set_active(driver)
     run.hardware_of = lambda device: hardware
     for case in CASES:
-        for variant, kernel in [*kernels(case, False), *kernels(case, True)]:
-            print(variant.role)
+        for config, kernel in [*kernels(case, False), *kernels(case, True)]:
+            print(config.stage)
             if backend != "cuda":
                 continue
-            assert has_only_plain_loops(kernel.asm["ptx"]), variant
-            check_ordering(variant.role, kernel.asm["ptx"])
-            if variant.role in ("merge", "finish"):
+            assert has_only_plain_loops(kernel.asm["ptx"]), config
+            check_ordering(config.stage, kernel.asm["ptx"])
+            if config.stage in ("merge", "batch_sum"):
                 continue
             assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernel.asm["ptx"]), (
-                f"narrow loads: {variant}"
+                f"narrow loads: {config}"
             )
-            tile = variant.tile_rows * variant.tile_channels * variant.tile_span
+            tile = config.tile_rows * config.tile_channels * config.tile_span
             for shape in re.findall(
                 r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]
             ):
                 assert math.prod(map(int, shape.split("x"))) < tile, (
-                    f"a tile changes layout: {variant}"
+                    f"a tile changes layout: {config}"
                 )
 
 

@@ -5,9 +5,9 @@ import pytest
 from ..common import output_of
 
 
-@pytest.mark.parametrize(("backend", "more"), [("cuda", {"cluster", "lagged"}), ("hip", set())])
+@pytest.mark.parametrize(("backend", "more"), [("cuda", {"cluster", "pipelined"}), ("hip", set())])
 def test_every_role_compiles(backend, more, tmp_path):
-    roles = output_of(
+    stages = output_of(
         "-m",
         "tests.kernels.offline",
         backend,
@@ -15,4 +15,4 @@ def test_every_role_compiles(backend, more, tmp_path):
         TRITON_STORE_BINARY_ONLY=None,
         TRITON_CACHE_DIR=str(tmp_path),
     )
-    assert set(roles.split()) == {"whole", "reduce", "merge", "apply", "finish"} | more
+    assert set(stages.split()) == {"single", "reduce", "merge", "apply", "batch_sum"} | more

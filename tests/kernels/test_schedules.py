@@ -51,7 +51,7 @@ def test_rows_and_span_at_once(schedule):
     dataclasses.replace(trial, choice=SCHEDULES[schedule]).check(DEVICE)
 
 
-@pytest.mark.parametrize("schedule", ["looped", "cluster", "split", "lagged"])
+@pytest.mark.parametrize("schedule", ["looped", "cluster", "three_stage", "pipelined"])
 @pytest.mark.parametrize(("width", "span"), [(1, 254), (1, 255), (1, 511), (4, 63), (4, 127)])
 def test_odd_span_that_ends_just_short_of_a_tile(schedule, width, span):
     """Its window needs another tile only where it starts late in a vector."""
@@ -60,8 +60,8 @@ def test_odd_span_that_ends_just_short_of_a_tile(schedule, width, span):
 
 @pytest.mark.parametrize("warps", [4, 8])
 def test_ragged_loop_with_one_vector_a_thread(warps):
-    """Small enough for LLVM to merge two copies of its stores; see `sweep_down`."""
-    choice = Choice("whole", Tile(warps, vectors=1, window=16))
+    """Small enough for LLVM to merge two copies of its stores; see `apply_loop`."""
+    choice = Choice("single", Tile(warps, vectors=1, window=16))
     Trial("group", (2, 128, 49), 2, BF16, choice=choice).check(DEVICE)
 
 
@@ -83,7 +83,7 @@ def test_activation_over_its_range(activation, dtype):
     trial.check(DEVICE, weight=torch.tensor([0.5, 3, 10, 400], dtype=dtype, device=DEVICE))
 
 
-@pytest.mark.parametrize("schedule", ["pair", "split"])
+@pytest.mark.parametrize("schedule", ["two_stage", "three_stage"])
 def test_more_partials_than_one_merge_tile(schedule):
     choice = dataclasses.replace(SCHEDULES[schedule], steps=1)
     choice = dataclasses.replace(choice, tile=dataclasses.replace(choice.tile, warps=1, line=512))

@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normops._kernels.arguments import Variant, reciprocal
+from normops._kernels.arguments import Config, reciprocal
 from normops._planner.plan import plan
 from normops._planner.problem import Hardware, Problem
 from normops._planner.rules import Choice
@@ -31,7 +31,7 @@ def describe(op, samples, channels, positions, last, groups=32, itemsize=2, back
 
 
 def stages_of(problem, hardware=H200):
-    task = Variant("", problem.backward, problem.itemsize == 8, pooled=problem.pooled)
+    task = Config("", problem.backward, problem.itemsize == 8, pooled=problem.pooled)
     return stage(plan(problem, hardware), hardware, task, problem.backward and not problem.pooled)
 
 
@@ -61,7 +61,7 @@ def test_snapshots():
     ]:
         for last in (False, True):
             launches = [
-                f"{s.variant.role} {s.grid}x({s.variant.tile_rows},{s.variant.tile_channels},{s.variant.tile_span})"
+                f"{s.config.stage} {s.grid}x({s.config.tile_rows},{s.config.tile_channels},{s.config.tile_span})"
                 for s in stages_of(describe(*case, last)).launches
             ]
             lines.append(
@@ -70,17 +70,17 @@ def test_snapshots():
     assert_expected_inline(
         "\n".join(lines),
         """\
-group 2 1280 64 first: whole 64x(1,64,64)
-group 2 1280 64 last: whole 64x(64,64,1)
+group 2 1280 64 first: single 64x(1,64,64)
+group 2 1280 64 last: single 64x(64,64,1)
 group 16 320 4096 first: cluster 2560x(1,2,2048)
 group 16 320 4096 last: reduce 880x(64,64,1), merge 512x(1,1,1), apply 2560x(64,64,1)
-group 1 128 1048576 first: lagged 17056x(1,1,4096)
+group 1 128 1048576 first: pipelined 17056x(1,1,4096)
 group 1 128 1048576 last: reduce 396x(64,64,1), merge 32x(1,1,1), apply 65536x(16,128,1)
 batch 256 512 49 first: reduce 392x(64,64,1), merge 512x(1,1,1), apply 784x(64,64,1)
 batch 256 512 49 last: reduce 392x(64,64,1), merge 512x(1,1,1), apply 3136x(8,256,1)
-batch 256 256 3136 first: lagged 33105x(1,1,4096)
+batch 256 256 3136 first: pipelined 33105x(1,1,4096)
 batch 256 256 3136 last: reduce 524x(64,64,1), merge 256x(1,1,1), apply 100352x(8,256,1)
-instance 8 512 31999 first: whole 4096x(1,1,8192)
+instance 8 512 31999 first: single 4096x(1,1,8192)
 instance 8 512 31999 last: reduce 2944x(64,64,1), merge 4096x(1,1,1), apply 64000x(8,256,1)""",
     )
 
@@ -110,22 +110,22 @@ def test_forward_kernels_do_not_depend_on_the_batch(problem, hardware):
     alone = dataclasses.replace(together, samples=1)
     assert plan(together, hardware).tiling == plan(alone, hardware).tiling
     kernels = [
-        [(s.variant, s.warps) for s in stages_of(p, hardware).launches] for p in (together, alone)
+        [(s.config, s.warps) for s in stages_of(p, hardware).launches] for p in (together, alone)
     ]
     assert kernels[0] == kernels[1]
 
 
 @seeded
-@given(problems(), st.sampled_from([None, Choice("lagged", Tile(1, 1))]))
-def test_a_lagged_program_waits_only_for_earlier_tickets(problem, choice):
+@given(problems(), st.sampled_from([None, Choice("pipelined", Tile(1, 1))]))
+def test_a_pipelined_program_waits_only_for_earlier_tickets(problem, choice):
     with forced(choice):
         launch = stages_of(problem).launches[0]
-    if launch.variant.role != "lagged":
+    if launch.config.stage != "pipelined":
         return
     size, chunks = launch.sizes, launch.sizes.row_chunks * launch.sizes.span_chunks
     columns = size.blocks * size.pieces
     # The first part of a set is applied soonest, and its last part is reduced latest.
-    if launch.variant.across:
+    if launch.config.across:
         last_part = (chunks - 1) * columns + size.pieces - 1
     else:
         last_part = size.pieces * chunks - 1
@@ -143,14 +143,14 @@ def test_a_cluster_is_one_sets_programs(problem, hardware, choice):
     with forced(choice):
         launches = stages_of(problem, hardware).launches
     for launch in launches:
-        if launch.variant.role == "cluster":
+        if launch.config.stage == "cluster":
             assert (
                 launch.cluster
                 == launch.sizes.parts
-                <= min(hardware.cluster, launch.variant.tile_parts)
+                <= min(hardware.cluster, launch.config.tile_parts)
             )
             assert launch.grid == launch.sizes.samples * launch.sizes.blocks * launch.cluster
-            assert not launch.variant.across
+            assert not launch.config.across
         else:
             assert launch.cluster == 1
 
@@ -167,9 +167,9 @@ def test_reciprocals_divide_exactly(value, divisor, nudge):
 @given(problems())
 def test_other_devices_get_nothing_that_is_nvidias(problem):
     for launch in stages_of(problem, Hardware()).launches:
-        variant = launch.variant
-        assert variant.role != "lagged"
-        assert not any([variant.waits, variant.signals, variant.prefetch])
+        config = launch.config
+        assert config.stage != "pipelined"
+        assert not any([config.pdl, config.pdl_trigger, config.prefetch])
         assert launch.warps <= 16  # 1,024 threads where a warp has 64
 
 
@@ -187,7 +187,7 @@ def test_scratch_is_small(problem, hardware):
 def test_scratch_grows_no_faster_than_the_input(problem, size):
     if getattr(problem, size) == 1 and (size != "samples" or problem.pooled):
         return  # growing it would change the layout or the norm
-    if plan(problem, H200).schedule in ("whole", "cluster"):
+    if plan(problem, H200).schedule in ("single", "cluster"):
         return  # they need next to none
     larger = dataclasses.replace(problem, **{size: 10 * getattr(problem, size)})
     assert stages_of(larger).scratch <= 11 * stages_of(problem).scratch + 2**18
@@ -204,7 +204,7 @@ def test_many_resolutions_share_few_kernels(op, samples, channels, itemsize, las
         [rng.randint(8, 512) * rng.randint(8, 512) for _ in range(200)],
     ):
         kernels = {
-            (launch.variant, launch.warps)
+            (launch.config, launch.warps)
             for positions in sizes
             for backward in (False, True)
             for launch in stages_of(

@@ -1,0 +1,209 @@
+"""The kernel. Its stage says which of reduce, merge, apply and batch_sum one launch runs."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from . import backward, forward
+from .arguments import Sizes
+from .batch_sum import batch_sum
+from .loops import load_first_tiles, load_last_tiles
+from .numeric import constant
+from .scratch import load_coefficients, store_coefficients, store_partial
+from .tiles import locate
+
+
+class Steps(NamedTuple):
+    """What differs between the directions."""
+
+    load_parameters: Any
+    reduce: Any
+    merge: Any
+    coefficients: Any
+    store_per_set: Any
+    apply: Any
+
+
+class Scalars(NamedTuple):
+    eps: Any
+    momentum: Any
+    negative_slope: Any
+
+
+@triton.jit
+def wait_for_previous_launch(cfg: tl.constexpr):
+    """A call's first launch waits before it triggers, so later ones may load the inputs early."""
+    if cfg.pdl and not cfg.pdl_early:
+        gdc_wait()
+    if cfg.pdl_trigger:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def start_job(index, size, cfg: tl.constexpr):
+    """Compute addresses while the previous launch drains, and only then wait for it."""
+    job = locate(index, size, cfg)
+    # An origin is never negative. Without the test, ptxas would put the wait before all the rest.
+    if cfg.stage != "pipelined" and job.origin >= 0:
+        wait_for_previous_launch(cfg)
+    return job
+
+
+@triton.jit
+def single(index, steps, ptr, size, scalars, cfg: tl.constexpr):
+    """One program reduces and normalizes whole sets, with no help from others."""
+    job = start_job(index, size, cfg)
+    tiles = load_first_tiles(ptr, size, job, cfg)
+    params = steps.load_parameters(ptr, size, job, scalars, cfg)
+    totals = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
+    coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
+    steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
+    if ptr.out is not None and cfg.source == "input":
+        if cfg.loops:
+            tiles = load_last_tiles(ptr, size, job, cfg)
+        steps.apply(coeffs, params, tiles, ptr, size, job, scalars, cfg)
+
+
+@triton.jit
+def merge_and_apply(steps, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
+    """Each of a set's programs merges for itself, so none waits for another to do it."""
+    totals = steps.merge(ptr, size, job, scalars, cfg)
+    coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
+    if job.part == 0:
+        steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
+    steps.apply(coeffs, params, tiles, ptr, size, job, scalars, cfg)
+
+
+@triton.jit
+def cluster(index, steps, ptr, size, scalars, cfg: tl.constexpr):
+    """A thread block cluster shares its sets, with a hardware barrier after reduce."""
+    job = start_job(index, size, cfg)
+    tiles = load_first_tiles(ptr, size, job, cfg)
+    params = steps.load_parameters(ptr, size, job, scalars, cfg)
+    store_partial(ptr, size, job, steps.reduce(params, tiles, ptr, size, job, scalars, cfg))
+    cluster_barrier("barrier.cluster.arrive.release;")
+    if cfg.loops:
+        tiles = load_last_tiles(ptr, size, job, cfg)
+    cluster_barrier("barrier.cluster.wait.acquire;")
+    merge_and_apply(steps, params, tiles, ptr, size, job, scalars, cfg)
+
+
+@triton.jit
+def cluster_barrier(instruction: tl.constexpr):
+    tl.inline_asm_elementwise(instruction, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def reduce(index, steps, ptr, size, scalars, cfg: tl.constexpr):
+    job = start_job(index, size, cfg)
+    tiles = load_first_tiles(ptr, size, job, cfg)
+    params = steps.load_parameters(ptr, size, job, scalars, cfg)
+    partial = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
+    store_partial(ptr, size, job, partial)
+    if cfg.stage == "pipelined":
+        # One thread does the release, so every thread's stores must come before it.
+        tl.debug_barrier()
+        tl.atomic_add(ptr.counters + 1 + job.block, 1, sem="release")
+
+
+@triton.jit
+def merge(index, steps, ptr, size, scalars, cfg: tl.constexpr):
+    job = start_job(index, size, cfg)
+    params = steps.load_parameters(ptr, size, job, scalars, cfg)
+    if cfg.pdl_early:
+        gdc_wait()
+    totals = steps.merge(ptr, size, job, scalars, cfg)
+    coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
+    if ptr.out is not None:
+        store_coefficients(ptr, size, job, coeffs)
+    steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
+
+
+@triton.jit
+def apply(index, steps, ptr, size, scalars, cfg: tl.constexpr):
+    job = start_job(index, size, cfg)
+    if cfg.pdl_early and cfg.reuse_dz:
+        gdc_wait()  # what reduce writes cannot be fetched early
+    tiles = load_last_tiles(ptr, size, job, cfg)
+    params = steps.load_parameters(ptr, size, job, scalars, cfg)
+    if cfg.pdl_early:
+        gdc_wait()
+    if cfg.stage == "pipelined":
+        while tl.atomic_add(ptr.counters + 1 + job.block, 0, sem="acquire") < size.parts:
+            pass
+        tl.debug_barrier()
+    if cfg.tile_parts > 0:
+        merge_and_apply(steps, params, tiles, ptr, size, job, scalars, cfg)
+    else:
+        if cfg.source == "input":
+            coeffs = load_coefficients(ptr, size, job, cfg)
+        else:
+            coeffs = steps.coefficients(None, params, ptr, size, job, scalars, cfg)
+        steps.apply(coeffs, params, tiles, ptr, size, job, scalars, cfg)
+
+
+@triton.jit
+def pipelined(steps, ptr, size, scalars, cfg: tl.constexpr):
+    """Reduce one job, then apply one that was reduced `lag` tickets ago and is still in L2.
+
+    Tickets are drawn in the order that programs start, and the planner makes `lag` long enough that
+    a program waits only for earlier tickets. So it cannot hang, however few programs run at once.
+    """
+    wait_for_previous_launch(cfg)
+    ticket = tl.atomic_add(ptr.counters, 1, sem="relaxed")
+    if ticket < size.programs:
+        reduce(ticket, steps, ptr, size, scalars, cfg)
+    if ticket >= size.lag:
+        apply(ticket - size.lag, steps, ptr, size, scalars, cfg)
+
+
+@triton.jit
+def run_stage(index, steps, ptr, size, scalars, cfg: tl.constexpr):
+    if cfg.stage == "single":
+        single(index, steps, ptr, size, scalars, cfg)
+    elif cfg.stage == "cluster":
+        cluster(index, steps, ptr, size, scalars, cfg)
+    elif cfg.stage == "reduce":
+        reduce(index, steps, ptr, size, scalars, cfg)
+    elif cfg.stage == "merge":
+        merge(index, steps, ptr, size, scalars, cfg)
+    elif cfg.stage == "apply":
+        # Backwards, because the end of the tensor is what reduce left in L2.
+        apply(size.programs - 1 - index, steps, ptr, size, scalars, cfg)
+    elif cfg.stage == "pipelined":
+        pipelined(steps, ptr, size, scalars, cfg)
+
+
+# The sizes are spelled out because Triton would specialize on the values inside a tuple.
+@triton.jit(do_not_specialize=Sizes._fields)
+def normops_kernel(
+    ptr,
+    eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
+    samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
+    row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, summers, terms,
+    partials_at, terms_at, errors_at,
+    inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
+    cfg: tl.constexpr,
+):  # fmt: skip
+    size = Sizes(
+        samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
+        row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, summers, terms,
+        partials_at, terms_at, errors_at,
+        inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
+    )  # fmt: skip
+    scalars = Scalars(constant(eps, cfg), constant(momentum, cfg), constant(negative_slope, cfg))
+    index = tl.program_id(0) - summers
+    if cfg.sum_rows > 0 and index < 0:
+        batch_sum(index + summers, ptr, size, scalars, cfg)
+    elif cfg.backward:
+        run_stage(index, Steps(
+            backward.load_parameters, backward.reduce, backward.merge,
+            backward.coefficients, backward.store_per_set, backward.apply,
+        ), ptr, size, scalars, cfg)  # fmt: skip
+    else:
+        run_stage(index, Steps(
+            forward.load_parameters, forward.reduce, forward.merge,
+            forward.coefficients, forward.store_per_set, forward.apply,
+        ), ptr, size, scalars, cfg)  # fmt: skip
