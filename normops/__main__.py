@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import importlib.metadata
+import importlib.util
 import os
 import sys
 import time
@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 import normops
+from normops._runtime import build, native
 
 STEPS = 3
 TOLERANCE = 1e-9  # the comparison is in fp64, where training amplifies only rounding error
 
 
-def build(width: int) -> nn.Module:
+def network(width: int) -> nn.Module:
     norms = nn.GroupNorm(2, width), nn.BatchNorm2d(width), nn.InstanceNorm2d(width, affine=True)
     blocks = [(nn.Conv2d(width, width, 1, bias=False), norm, nn.SiLU()) for norm in norms]
     return nn.Sequential(*(layer for block in blocks for layer in block))
@@ -35,7 +36,7 @@ def train(model: nn.Module, batch: torch.Tensor, steps: int) -> torch.Tensor:
 
 def speed_up() -> float:
     """Of a training step on tensors large enough to keep a GPU busy."""
-    model, batch = build(64).cuda(), torch.randn(16, 64, 256, 256, device="cuda")
+    model, batch = network(64).cuda(), torch.randn(16, 64, 256, 256, device="cuda")
     seconds = []
     for scope in (contextlib.nullcontext(), normops.enabled()):
         with scope:
@@ -46,17 +47,39 @@ def speed_up() -> float:
     return seconds[0] / seconds[1]
 
 
+def describe_installation(device: str) -> None:
+    has_triton = importlib.util.find_spec("triton") is not None
+    triton = importlib.import_module("triton").__version__ if has_triton else "missing"
+    print(f"normops {normops.__version__}, torch {torch.__version__}, triton {triton}")
+    name = torch.cuda.get_device_name() if device == "cuda" else "no GPU, so Triton's interpreter"
+    print(f"device: {device} ({name})", flush=True)
+    if native.supports(device):
+        native.adopt()
+        if native.is_building():
+            print(f"building the C++ executor as {build.library_path()} ...", flush=True)
+            native.adopt(wait=True)
+    print(f"executor: Python, because {native.status}" if native.status else "executor: C++")
+
+
+def describe_launch(device: torch.device) -> None:
+    """Of a layer that the planner gives to clusters, where it can."""
+    x = torch.randn(1, 1, 2**15, device=device)
+    with normops.enabled(device=device), normops.explain() as report:
+        nn.functional.group_norm(x, 1)
+    for row in report.rows:
+        print(f"launch of a GroupNorm on {tuple(x.shape)}: {row.outcome}")
+
+
 def main() -> int:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-    triton = importlib.metadata.version("triton") if normops._aten.switch.HAS_TRITON else "missing"
-    print(f"normops {normops.__version__}, torch {torch.__version__}, triton {triton}")
-    name = torch.cuda.get_device_name() if device == "cuda" else "no GPU, so Triton's interpreter"
-    print(f"device: {device} ({name})")
+    describe_installation(device)
+    describe_launch(torch.device(device))
+    normops.reset_stats()
 
     torch.manual_seed(0)
-    model = build(4).to(device, torch.float64)
+    model = network(4).to(device, torch.float64)
     batch = torch.randn(2, 4, 6, 6, device=device, dtype=torch.float64) + 3
     expected = train(copy.deepcopy(model), batch, STEPS)
     with normops.enabled(device=device):

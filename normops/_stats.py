@@ -1,8 +1,10 @@
 """Counters of what ran and what was left to stock."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 OPS = ("group_norm", "batch_norm", "instance_norm", "sync_batch_norm")
+DIRECTIONS = ("forward", "backward")
 
 
 @dataclass
@@ -14,19 +16,37 @@ class OpStats:
     fallbacks: dict[str, int] = field(default_factory=dict)
 
 
-counters = {op: OpStats() for op in OPS}
+# Executors count by index into this list.
+COUNTERS = [(op, direction) for op in OPS for direction in DIRECTIONS]
+calls = [0] * len(COUNTERS)
+# Each gives another executor's counts since it was last asked.
+collectors: list[Callable[[], list[int]]] = []
+_fallbacks: dict[str, dict[str, int]] = {op: {} for op in OPS}
 
 
 def count_fallback(op: str, reason: str) -> None:
-    fallbacks = counters[op].fallbacks
-    fallbacks[reason] = fallbacks.get(reason, 0) + 1
+    _fallbacks[op][reason] = _fallbacks[op].get(reason, 0) + 1
+
+
+def _collect() -> None:
+    for collector in collectors:
+        for index, count in zip(range(len(calls)), collector(), strict=False):
+            calls[index] += count
 
 
 def stats() -> dict[str, OpStats]:
     """A snapshot of the counters, by op."""
-    return {op: replace(now, fallbacks=dict(now.fallbacks)) for op, now in counters.items()}
+    _collect()
+    counts = dict(zip(COUNTERS, calls, strict=True))
+    return {
+        op: OpStats(counts[op, "forward"], counts[op, "backward"], dict(_fallbacks[op]))
+        for op in OPS
+    }
 
 
 def reset_stats() -> None:
     """Set every counter to zero."""
-    counters.update({op: OpStats() for op in OPS})
+    _collect()
+    calls[:] = [0] * len(calls)
+    for reasons in _fallbacks.values():
+        reasons.clear()

@@ -4,10 +4,9 @@ The result has the input's layout and dtype, under autocast too. CUDA tensors ne
 Other devices use the kernels while normops is enabled for them, and stock ops otherwise.
 """
 
-import torch
 from torch import Tensor
 
-from ._fused import formula, fused
+from ._fused import route, stock
 
 __all__ = ["batch_norm", "group_norm", "instance_norm"]
 
@@ -24,13 +23,10 @@ def group_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.group_norm`, fused. Weight and bias may also be (N, C)."""
-    _check(input, activation, residual)
-    if weight is not None and bias is not None and {weight.dim(), bias.dim()} == {1, 2}:
-        # In fp32, so that the shared one's gradient is not rounded before its sum over samples.
-        wide = torch.promote_types(input.dtype, torch.float32)
-        weight, bias = torch.broadcast_tensors(weight.to(wide), bias.to(wide))
-    layer = fused.Layer("group_norm", num_groups, True, 0.0, eps, activation, negative_slope)
-    return fused.run(layer, input, weight, bias, None, None, residual)
+    return route.run(
+        input, weight, bias, None, None, residual,
+        "group_norm", num_groups, True, 0.0, eps, activation, negative_slope,
+    )  # fmt: skip
 
 
 def batch_norm(
@@ -48,9 +44,10 @@ def batch_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`, fused."""
-    _check(input, activation, residual)
-    layer = fused.Layer("batch_norm", 0, training, momentum, eps, activation, negative_slope)
-    return fused.run(layer, input, weight, bias, running_mean, running_var, residual)
+    return route.run(
+        input, weight, bias, running_mean, running_var, residual,
+        "batch_norm", 0, training, momentum, eps, activation, negative_slope,
+    )  # fmt: skip
 
 
 def instance_norm(
@@ -67,25 +64,14 @@ def instance_norm(
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.instance_norm`, fused."""
-    _check(input, activation, residual)
-    layer = fused.Layer(
-        "instance_norm", 0, use_input_stats, momentum, eps, activation, negative_slope
-    )
-    return fused.run(layer, input, weight, bias, running_mean, running_var, residual)
+    """`torch.nn.functional.instance_norm`, fused. Weight and bias may also be (N, C)."""
+    return route.run(
+        input, weight, bias, running_mean, running_var, residual,
+        "instance_norm", 0, use_input_stats, momentum, eps, activation, negative_slope,
+    )  # fmt: skip
 
 
-def _check(x: Tensor, activation: str | None, residual: Tensor | None) -> None:
-    formula.check_activation(activation)
-    if residual is None:
-        return
-    if residual.shape != x.shape:
-        raise ValueError(
-            f"residual must have the input's shape {tuple(x.shape)}, not {tuple(residual.shape)}"
-        )
-    if residual.device != x.device:
-        raise ValueError(
-            f"residual must be on the input's device {x.device}, not {residual.device}"
-        )
-    if not residual.is_floating_point():
-        raise TypeError(f"residual must have a floating-point dtype, not {residual.dtype}")
+# TorchScript compiles these in their place.
+group_norm.__prepare_scriptable__ = lambda: stock.group_norm  # type: ignore[attr-defined]
+batch_norm.__prepare_scriptable__ = lambda: stock.batch_norm  # type: ignore[attr-defined]
+instance_norm.__prepare_scriptable__ = lambda: stock.instance_norm  # type: ignore[attr-defined]

@@ -16,6 +16,7 @@ from normops._planner.tiling import Tile
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
+NATIVE = os.environ.get("NORMOPS_NATIVE") != "0"
 OPS = ["group", "batch", "instance"]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -25,7 +26,7 @@ TINY = Tile(warps=2, vectors=1, line=32, window=16)
 SCHEDULES = {
     "resident": Choice("single", Tile(warps=4, vectors=8, line=32, window=16)),
     "looped": Choice("single", TINY, prefetch=2),
-    "cluster": Choice("cluster", TINY, prefetch=2, owners=6),
+    "cluster": Choice("cluster", TINY, prefetch=2, cluster=6),
     "two_stage": Choice("two_stage", TINY, steps=2),
     "three_stage": Choice(
         "three_stage", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)
@@ -58,6 +59,13 @@ def layer(op, channels=4, dtype=torch.float32, **kwargs):
     for parameter in module.parameters():
         nn.init.normal_(parameter)
     return module.to(DEVICE, dtype)
+
+
+def saved_by(function, *args, **kwargs):
+    """Its result, and the tensors that it saves for backward."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        return function(*args, **kwargs), saved
 
 
 def usage():

@@ -5,11 +5,19 @@ import pytest
 import torch
 
 import normops
+from normops._runtime import native
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_executor():
+    """The whole suite runs on the C++ executor, or on the Python one with NORMOPS_NATIVE=0."""
+    native.adopt(wait=True)
+    assert not native.status or os.environ.get("NORMOPS_NATIVE") == "0", native.status
 
 
 @pytest.fixture(scope="session", autouse=True)

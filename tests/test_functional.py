@@ -7,10 +7,11 @@ from expecttest import assert_expected_inline
 
 import normops
 from normops import functional
+from normops._fused import schemas
 from tools.memory import arrange
 from tools.trial import Trial
 
-from .common import DEVICE, OPS, enabled, groups_for, needs_gpu, randn, usage
+from .common import DEVICE, OPS, enabled, groups_for, needs_gpu, randn, saved_by, usage
 
 F64 = torch.float64
 
@@ -73,8 +74,8 @@ def test_one_parameter_per_sample(per_sample):
 def test_no_pre_activation_tensor_is_saved():
     x, weight, bias, _ = leaves()
     with enabled():
-        y = functional.group_norm(x, 2, weight, bias, activation="silu")
-    big = [t for t in y.grad_fn.saved_tensors if t is not None and t.shape == x.shape]
+        _, saved = saved_by(functional.group_norm, x, 2, weight, bias, activation="silu")
+    big = [t for t in saved if t.shape == x.shape]
     assert [t.data_ptr() for t in big] == [x.data_ptr()]
 
 
@@ -153,42 +154,27 @@ def test_fullgraph_compile(op, backend, training):
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_opcheck(op, layout):
     x, weight, bias, residual = leaves(layout, torch.float32)
-    name, groups, ops = f"{op}_norm", 2 * (op == "group"), torch.ops.normops
-    args = (
-        x,
-        weight,
-        bias,
-        residual,
-        None,
-        None,
-        name,
-        groups,
-        "silu",
-        1e-5,
-        0.0,
-        not groups,
-        x.dtype,
-    )
-    torch.library.opcheck(ops.norm.default, args)
-    _, mean, rstd, *_ = ops.norm(*args)
-    tensors = [t.detach() for t in (randn(*x.shape), x, weight, bias, residual, mean, rstd)]
-    wanted = [True, False, True, True]
-    torch.library.opcheck(
-        ops.norm_backward.default, (*tensors, name, groups, True, "silu", 0.0, wanted)
-    )
+    name, groups = f"{op}_norm", 2 * (op == "group")
+    tensors = x, weight, bias, None, None, residual
+    args = *tensors, name, groups, not groups, 1e-5, "silu", 0.0, None
+    torch.library.opcheck(schemas.forward, args)
+    tensors = randn(*x.shape), x, weight, bias, residual, schemas.forward(*args)[1]
+    layer = 0.0, name, groups, True, "silu", False, "float32"
+    detached = [t.detach() for t in tensors]
+    torch.library.opcheck(schemas.backward, (*detached, *layer, True, False, True, True))
     assert min(usage()[op][:2]) > 0
 
 
 def test_messages():
     x, messages = randn(2, 4, 3), []
-    for fusion in ({"activation": "swish"}, {"residual": randn(2, 4, 1)}, {"residual": x.long()}):
+    for fusion in ({"activation": "swoosh"}, {"residual": randn(2, 4, 1)}, {"residual": x.long()}):
         with pytest.raises((ValueError, TypeError)) as caught:
             functional.group_norm(x, 2, **fusion)
         messages.append(f"{caught.typename}: {caught.value}")
     assert_expected_inline(
         "\n".join(messages),
         """\
-ValueError: unknown activation 'swish': choose from silu, relu, relu6, leaky_relu, gelu, hardswish, mish
+ValueError: unknown activation 'swoosh': choose from silu, relu, relu6, leaky_relu, gelu, hardswish, mish
 ValueError: residual must have the input's shape (2, 4, 3), not (2, 4, 1)
 TypeError: residual must have a floating-point dtype, not torch.int64""",
     )
@@ -220,7 +206,7 @@ def test_module_has_stocks_state():
     assert repr(module).endswith("activation='silu')")
     assert usage() == {"group": (1, 0, {})}
     with pytest.raises(ValueError, match="unknown activation"):
-        normops.nn.GroupNorm(2, 4, activation="swish")
+        normops.nn.GroupNorm(2, 4, activation="swoosh")
 
 
 @pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu", "hardswish"])

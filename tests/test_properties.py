@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from normops._fused.formula import ACTIVATIONS
+from normops._activations import ACTIVATIONS
 from tools import extended, stress
 from tools.memory import arrange
 from tools.trial import SLOPE, Trial, assert_accurate, forced
@@ -69,9 +69,14 @@ def test_the_two_references_agree(trial, activation):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_wrong_result_is_caught(monkeypatch, dtype):
-    from normops._runtime.launch import Launcher
+    from normops._runtime import launcher
 
-    monkeypatch.setattr(Launcher, "__call__", lambda *args: None)  # leaves the outputs poisoned
+    compiled = launcher.launcher_for
+
+    def launching_nothing(plan, device):  # which leaves the outputs poisoned
+        return compiled(plan._replace(launches=()), device)
+
+    monkeypatch.setattr(launcher, "launcher_for", launching_nothing)
     with pytest.raises(AssertionError, match="y is off by nan"):
         Trial("group", (2, 4, 5), 2, dtype).check(DEVICE)
 

@@ -1,3 +1,4 @@
+import sys
 import threading
 import warnings
 
@@ -6,8 +7,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import normops
-from normops._aten import switch
-from normops._runtime import launch
+from normops._runtime import cache, support
 
 from .common import DEVICE, OPS, enabled, layer, output_of, randn, usage
 
@@ -96,7 +96,7 @@ def test_stats_is_a_snapshot():
 def test_wrong_arguments_raise_and_change_nothing():
     normops.enable(device=DEVICE, ops=["group_norm"])
     before, messages = tables(), []
-    for wrong in ({"ops": ["layer_norm"]}, {"device": "cuda:0"}, {"keep_layout": "yes"}):
+    for wrong in ({"ops": ["layer_norm"]}, {"device": "gpu"}, {"keep_layout": "yes"}):
         for function in (normops.enabled, normops.enable):
             with pytest.raises((ValueError, TypeError)) as caught:
                 function(**wrong)
@@ -106,7 +106,7 @@ def test_wrong_arguments_raise_and_change_nothing():
         "\n".join(messages),
         """\
 ValueError: unknown op 'layer_norm': choose from group_norm, batch_norm, instance_norm, sync_batch_norm
-ValueError: device must be 'cuda', 'cpu' or the name of the PrivateUse1 backend, not 'cuda:0'
+ValueError: device must be 'cuda', 'cpu' or the name of the PrivateUse1 backend, not 'gpu'
 TypeError: keep_layout must be True or False, not 'yes'""",
     )
 
@@ -116,7 +116,7 @@ def test_a_failed_registration_is_rolled_back(monkeypatch):
 
     normops.enable(device=DEVICE, ops=["group_norm"])
     before = tables()
-    monkeypatch.setattr(instance_norm, "register", lambda registry: 1 / 0)
+    monkeypatch.setattr(instance_norm, "register", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         normops.enable(device=DEVICE)
     assert tables() == before
@@ -124,25 +124,37 @@ def test_a_failed_registration_is_rolled_back(monkeypatch):
 
 
 def test_a_kernel_error_is_not_swallowed(monkeypatch):
+    from normops._runtime import launcher
+
     module = layer("batch")
-    monkeypatch.setattr(launch.Launcher, "__call__", lambda *args: 1 / 0)
+    cache.forget()
+    monkeypatch.setattr(launcher, "run_kernel", lambda *args: 1 / 0)
     with enabled(), pytest.raises(ZeroDivisionError):
         module(randn(2, 4, 2, 2))
+    cache.forget()
     assert usage() == {}
     assert not module.running_mean.any()
 
 
 @pytest.mark.parametrize("missing", ["GPU", "Triton"])
 def test_without_gpu_or_triton_it_warns_once(monkeypatch, missing):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: missing != "GPU")
-    monkeypatch.setattr(switch, "HAS_TRITON", missing != "Triton")
-    switch._warn_once.cache_clear()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(support, "warned", "")
+    if missing == "Triton":
+        monkeypatch.setitem(sys.modules, "triton", None)
     message = f"leaving PyTorch's own norms in place: .*{missing}"
     with pytest.warns(UserWarning, match=message) as caught:  # noqa: PT031
         normops.enable()
         with normops.enabled():
             assert not normops.is_enabled()
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_other_spellings_of_the_device():
+    for device in (torch.device(DEVICE), f"{DEVICE}:0"):
+        with normops.enabled(device=device):
+            assert run_all() == {"group": 1, "batch": 1, "instance": 1}
 
 
 def test_environment_variable_disables_silently(monkeypatch):

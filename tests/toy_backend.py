@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import normops
-from normops._runtime import launch
+from normops._runtime import launcher
 
 _setup_privateuseone_for_python_backend("toy")
 TOY, CPU = torch.device("toy", 0), torch.device("cpu")
@@ -63,15 +63,15 @@ for view in (aten.view, aten.as_strided, aten._reshape_alias):
     )
 
 # A vendor's Triton backend takes its own tensors. The interpreter needs them labelled as the CPU's.
-stages, run_stage = [], launch.run_stage
+launches, run_kernel = [], launcher.run_kernel
 
 
-def run_on_host(stage, tensors, *args, **kwargs):
-    stages.append(stage)
-    return run_stage(stage, on_host(tensors), *args, **kwargs)
+def run_on_host(config, grid, sizes, tensors, *args):
+    launches.append(config.launch)
+    return run_kernel(config, grid, sizes, on_host(tensors), *args)
 
 
-launch.run_stage = run_on_host
+launcher.run_kernel = run_on_host
 
 
 def results(module, x, dy):
@@ -93,8 +93,8 @@ def main():
         torch.testing.assert_close([t.cpu() for t in ours], results(module, x.detach(), dy))
     mean, _ = torch.batch_norm_stats(x.to(TOY), 1e-5)
     torch.testing.assert_close(mean.cpu(), x.mean((0, 2, 3)))
-    assert stages
-    assert not any(stage.config.pdl or stage.config.stage == "pipelined" for stage in stages)
+    assert launches
+    assert not any(launch.pdl or launch.stage == "pipelined" for launch in launches)
     assert not any("norm" in name for name in served_by_backend)
     for op, counts in normops.stats().items():
         print(op, counts)

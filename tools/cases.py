@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from normops._runtime import layout
+from normops._planner import layout
 
 from .memory import arrange
 

@@ -1,6 +1,7 @@
 """Tensors in awkward layouts, and allocations that expose stray writes and missed ones."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -8,7 +9,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from normops._runtime import run
+from normops import _compat
+from normops._runtime import cache, device
 
 LAYOUTS = ("first", "last", "video", "reversed", "sliced", "offset", "expanded")
 GUARD_BYTES = 256
@@ -39,23 +41,31 @@ def arrange(values: Tensor, layout: str) -> Tensor:
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[None]:
-    """Poison all that the engine allocates, and check on exit the bytes on either side of it."""
+def guarded(device_type: str) -> Iterator[None]:
+    """Poison what either executor allocates, and check on exit the bytes on both sides of it."""
     blocks: list[Tensor] = []
 
-    def allocator(device: torch.device) -> Any:
-        def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-            size = torch.Size(shape).numel() * dtype.itemsize + 2 * GUARD_BYTES
-            blocks.append(torch.full((size,), POISON, dtype=torch.uint8, device=device))
-            tensor = torch.empty(0, dtype=dtype, device=device)
-            return tensor.set_(
-                blocks[-1].untyped_storage(), GUARD_BYTES // dtype.itemsize, shape, strides
-            )
+    def empty_strided(shape: Sequence[int], strides: Sequence[int], **options: Any) -> Tensor:
+        dtype, where = options.get("dtype") or torch.get_default_dtype(), options.get("device")
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        size = (extent if all(shape) else 0) * dtype.itemsize + 2 * GUARD_BYTES
+        blocks.append(torch.full((size,), POISON, dtype=torch.uint8, device=where))
+        tensor = torch.empty(0, dtype=dtype, device=where)
+        offset = GUARD_BYTES // dtype.itemsize
+        return tensor.set_(blocks[-1].untyped_storage(), offset, shape, strides)
 
-        return empty
-
-    with mock.patch.object(run, "allocator", allocator):
-        yield
+    # C++ allocates through the dispatcher, and Python past it.
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")
+        library.impl("empty_strided", empty_strided, device_type.upper())
+    cache.forget()
+    try:
+        with mock.patch.object(device, "allocator", device.dispatching_allocator):
+            yield
+    finally:
+        _compat.destroy(library)
+        cache.forget()
     guards = [side for block in blocks for side in (block[:GUARD_BYTES], block[-GUARD_BYTES:])]
     if guards and not (torch.cat(guards) == POISON).all():
         raise AssertionError("a kernel wrote outside its outputs")

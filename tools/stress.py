@@ -15,14 +15,16 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from normops._fused.formula import ACTIVATIONS
+from normops._activations import ACTIVATIONS
 from normops._planner.rules import SCHEDULES, Choice
 from normops._planner.tiling import Tile
-from normops._runtime.calls import FLOATS
+from normops._runtime import native
 
 from .memory import LAYOUTS
+from .timing import executor_name
 from .trial import Trial
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 WIDTHS = (1, 2, 3, 4, 5, 8, 10, 16, 30, 60, 136)
 
 
@@ -40,7 +42,9 @@ def draw(rng: random.Random, most_values: int) -> Trial:
     layouts = ["first", "last"] * 4 + [layout for layout in LAYOUTS if layout != "expanded"]
     layout, training = rng.choice(layouts), op == "group" or rng.random() < 0.8
     parameters = (
-        ["both"] * 4 + ["weight", "bias", "none"] + ["per_sample"] * (fused and op == "group")
+        ["both"] * 4
+        + ["weight", "bias", "none"]
+        + ["per_sample"] * (fused and op != "batch" and training)
     )
     tile = Tile(
         rng.choice([1, 2, 4, 8]),
@@ -54,7 +58,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         rng.randint(1, 4),
         prefetch=rng.choice([0, 2]),
         columns=rng.random() < 0.3,
-        owners=rng.randint(2, 8),
+        cluster=rng.randint(2, 8),
     )
     if choice.schedule in ("single", "cluster"):
         # The planner gives no program more than some dozens of tiles to add up in series.
@@ -104,6 +108,7 @@ def reproduction(trial: Trial, device: str) -> str:
 
 def work(args: argparse.Namespace, job: int) -> tuple[int, int]:
     torch.set_num_threads(1)
+    native.adopt(wait=True)
     done = failed = 0
     stream = trials(random.Random(f"{args.seed}/{job}"), args.values, args.kin)
     for trial in itertools.islice(stream, len(range(job, args.cases, args.jobs))):
@@ -137,7 +142,7 @@ def main() -> None:
         with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
             results = list(pool.map(work, itertools.repeat(args), range(args.jobs)))
     done, failed = map(sum, zip(*results, strict=True))
-    print(f"{done} cases, {failed} mismatches")
+    print(f"{done} cases, {failed} mismatches, {executor_name()} executor")
     raise SystemExit(failed > 0)
 
 

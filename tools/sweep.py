@@ -1,4 +1,4 @@
-"""Time many schedules and tiles on each case, to tune `normops.engine.rules` for a GPU."""
+"""Time many schedules and tiles on each case, to tune `normops/_planner/rules.py` for a GPU."""
 
 import argparse
 import dataclasses
@@ -7,24 +7,23 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
-from normops._planner import plan
+from normops._kernels.arguments import Scalars, Tensors
+from normops._planner import layout
+from normops._planner.plan import problem_of
 from normops._planner.problem import Problem
 from normops._planner.rules import Choice
+from normops._planner.spec import Norm, Scalar, Signature, Spec
 from normops._planner.tiling import Tile
-from normops._runtime import layout
-from normops._runtime.layout import Signature
-from normops._runtime.run import Call, Norm
+from normops._runtime.executor import CompiledPlan
+from normops._runtime.signature import name_of
 
 from .cases import Case, add_filters, select
 from .timing import Work, collect, graph_time, warm_then_measure
 
-SCALARS = 1e-5, 0.1, 0.0
-
-Signatures = dict[str, Signature | None]
+EPS, MOMENTUM = 1e-5, 0.1
 
 
 def choices(problem: Problem) -> Iterator[Choice]:
@@ -48,8 +47,8 @@ def choices(problem: Problem) -> Iterator[Choice]:
         for tile, ahead in itertools.product(tiles(sizes, [32, 64]), [1, 2]):
             yield Choice("single", tile, prefetch=ahead)
     if 2**14 <= held <= 2**20:
-        for tile, owners in itertools.product(tiles([(4, 4), (8, 4)], [64, 128]), [2, 4, 8]):
-            yield Choice("cluster", tile, prefetch=1, owners=owners)
+        for tile, programs in itertools.product(tiles([(4, 4), (8, 4)], [64, 128]), [2, 4, 8]):
+            yield Choice("cluster", tile, prefetch=1, cluster=programs)
     if held < 2**14:
         return
     all_steps = [1, 2, 4] if total < 2**24 else [1, 2, 4, 8] if total < 2**26 else [2, 8, 32, 128]
@@ -73,56 +72,55 @@ def choices(problem: Problem) -> Iterator[Choice]:
                 yield Choice("pipelined", tile, steps, lag_bytes=lag, prefetch=ahead)
 
 
-def describe(
-    case: Case, backward: bool, device: torch.device
-) -> tuple[Norm, Signatures, Signatures]:
-    """The engine call that the overrides make for `case`."""
-    norm = Norm(case.groups, case.op == "batch", "input" if case.training else "running")
-    x = Signature(case.shape, case.strides, case.dtype, device)
-    vector = Signature(case.shape[1:2], (1,), case.parameter_dtype, device)
-    sets = case.shape[1:2] if norm.pooled else (case.shape[0], case.groups or case.shape[1])
-    saved = case.dtype if case.op == "group" and not case.channels_last else torch.float32
-    statistics = dict.fromkeys(
-        ["mean", "rstd"], Signature(sets, layout.contiguous(sets), saved, device)
-    )
+def describe(case: Case, backward: bool) -> Spec:
+    """What the overrides ask for on `case`. Its arguments are its inputs, eps and momentum."""
+    norm = Norm.of(f"{case.op}_norm", case.groups or 0, case.training)
+    x = Signature(case.shape, case.strides, name_of(case.dtype))
+    vector = layout.dense(case.shape[1:2], name_of(case.parameter_dtype))
+    saved = x.dtype if case.op == "group" and not case.channels_last else "float32"
+    statistics = dict.fromkeys(["mean", "rstd"], layout.dense(norm.sets(case.shape), saved))
     running = dict.fromkeys(["running_mean", "running_var"], vector) if norm.pooled else {}
-    if not backward:
-        return norm, {"x": x, "weight": vector, "bias": vector, **running}, {"out": x, **statistics}
-    inputs = {"x": x, "dy": x, "weight": vector, **(statistics if case.training else running)}
-    return norm, dict(inputs), {"out": x, "dweight": vector, "dbias": vector}
+    if backward:
+        inputs = Tensors(x=x, dy=x, weight=vector, **(statistics if case.training else running))
+        outputs = Tensors(out=x, dweight=vector, dbias=vector)
+    else:
+        inputs = Tensors(x=x, weight=vector, bias=vector, **running)
+        outputs = Tensors(out=x, **statistics)
+    slots = itertools.count()
+    return Spec(
+        norm,
+        "backward" if backward else "forward",
+        Tensors(*(t and t._replace(slot=next(slots)) for t in inputs)),
+        outputs,
+        returns=("out",),
+        scalars=Scalars(Scalar(next(slots)), Scalar(next(slots))),
+        running="update" if running and case.training and not backward else None,
+    )
 
 
-def candidates(
-    case: Case, backward: bool, device: torch.device
-) -> list[tuple[Choice | None, Call]]:
-    """The planner's own call first, then one for each choice that differs in effect."""
-    description = describe(case, backward, device)
-    planned = Call(*description)
-    calls: dict[Any, tuple[Choice | None, Call]] = {None: (None, planned)}
-    for choice in choices(planned.problem):
-        with mock.patch.object(plan, "choose", return_value=choice):
-            call = Call(*description)
-        calls.setdefault(call.stages, (choice, call))
-    return list(calls.values())
+def arguments(case: Case, backward: bool) -> list[Any]:
+    def vector(like: Signature) -> torch.Tensor:
+        return torch.rand(like.shape, dtype=getattr(torch, like.dtype), device="cuda")
 
-
-def arguments(case: Case, backward: bool) -> list[torch.Tensor]:
-    return [
-        case.tensor() if name in ("x", "dy") else torch.rand(t.shape, dtype=t.dtype, device="cuda")
-        for name, t in describe(case, backward, torch.device("cuda", 0))[1].items()
-        if t
-    ]
+    inputs = describe(case, backward).inputs._asdict().items()
+    tensors = [case.tensor() if name in ("x", "dy") else vector(t) for name, t in inputs if t]
+    return [*tensors, EPS, MOMENTUM]
 
 
 def warm(item: tuple[Case, bool]) -> Work:
-    tensors = arguments(*item)
-    calls = candidates(*item, tensors[0].device)
-    for _, call in calls:
-        call(tensors, SCALARS)
-    return functools.partial(measure, *item, calls)
+    """The planner's own plan comes first, then one for each choice that differs in effect."""
+    spec, args = describe(*item), arguments(*item)
+    compile_with = functools.partial(CompiledPlan, spec, args[0].device, len(args))
+    calls: dict[Any, tuple[Choice | None, CompiledPlan]] = {None: (None, compile_with())}
+    for choice in choices(problem_of(spec)):
+        call = compile_with(choice)
+        calls.setdefault(call.plan, (choice, call))
+    return functools.partial(measure, *item, list(calls.values()))
 
 
-def measure(case: Case, backward: bool, calls: list[tuple[Choice | None, Call]]) -> dict[str, Any]:
+def measure(
+    case: Case, backward: bool, calls: list[tuple[Choice | None, CompiledPlan]]
+) -> dict[str, Any]:
     batches = [arguments(case, backward) for _ in range(case.copies)]
 
     def time(function: Any) -> float:
@@ -131,13 +129,13 @@ def measure(case: Case, backward: bool, calls: list[tuple[Choice | None, Call]])
     floor = time((lambda x, dy, *_: x + dy) if backward else (lambda x, *_: -x))
     rows, expected = [], None
     for choice, call in calls:
-        result = call(batches[0], SCALARS)[0]
+        result = call(batches[0])
         expected = result if expected is None else expected
         rows.append(
             {
                 "choice": choice and dataclasses.asdict(choice),
-                "plan": dataclasses.asdict(call.plan),
-                "us": time(lambda *batch, call=call: call(batch, SCALARS)),
+                "schedule": call.plan.schedule,
+                "us": time(lambda *batch, call=call: call(batch)),
                 "difference": ((result - expected).abs().max() / expected.abs().max()).item(),
             }
         )

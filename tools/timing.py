@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib.metadata
+import importlib
 import itertools
 import json
 import multiprocessing
@@ -17,8 +17,16 @@ from typing import Any
 
 import torch
 
+from normops._runtime import native
+
 Work = Callable[[], Any]
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+def executor_name() -> str:
+    """Waits for the C++ executor's build, so that a whole run has one executor."""
+    native.adopt(wait=True)
+    return "Python" if native.status else "C++"
 
 
 @functools.cache
@@ -102,6 +110,7 @@ _warmed: dict[int, Work] = {}
 
 
 def _warm(warm: Callable[[Any], Work], index: int, item: Any) -> None:
+    executor_name()
     _warmed[index] = warm(item)
     torch.cuda.empty_cache()
 
@@ -116,8 +125,13 @@ def _measure(index: int) -> Any:
 def collect(rows: Iterable[Any], path: Path | None) -> list[Any]:
     """With a path, all rows so far are written after each, so that a run may be cut short."""
     done: list[Any] = []
-    versions = {"torch": torch.__version__, "triton": importlib.metadata.version("triton")}
-    report = {"gpu": torch.cuda.get_device_name(), **versions, "rows": done}
+    versions = {"torch": torch.__version__, "triton": importlib.import_module("triton").__version__}
+    report = {
+        "gpu": torch.cuda.get_device_name(),
+        **versions,
+        "executor": executor_name(),
+        "rows": done,
+    }
     for row in rows:
         done.append(row)
         if path:

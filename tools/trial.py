@@ -1,20 +1,16 @@
 """One forward and backward call, checked against fp64. The tests and the stress tool share it."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import normops
-from normops._planner import plan
 from normops._planner.rules import Choice
-from normops._runtime import cache
+from normops._runtime.cache import forced
 
 from . import extended, reference
 from .memory import arrange, guarded
@@ -24,21 +20,6 @@ ULPS = 4
 SLOPE = 0.2
 
 Results = dict[str, Tensor]
-
-
-@contextlib.contextmanager
-def forced(choice: Choice | None) -> Iterator[None]:
-    """Put `choice` in the planner's place, so that a tiny tensor can reach any schedule."""
-    with (
-        mock.patch.object(plan, "choose", return_value=choice)
-        if choice
-        else contextlib.nullcontext()
-    ):
-        cache.forget()
-        try:
-            yield
-        finally:
-            cache.forget()
 
 
 def assert_accurate(
@@ -127,7 +108,7 @@ class Trial:
             exact, stock = self.exact_results(tensors), self.stock_results(tensors)
         normops.reset_stats()
         scope = normops.enabled(device=device, keep_layout=self.route == "keep_layout")
-        with scope, forced(self.choice), guarded():
+        with scope, forced(self.choice), guarded(device):
             ours = self._results(self._ours, tensors)
 
         usage = {

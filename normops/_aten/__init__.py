@@ -1,5 +1,5 @@
-"""One file per op: ATen's signatures and semantics, and when to leave a call to stock.
+"""The switch, and ATen's signatures and semantics, in a file for each op.
 
-Each kernel looks its call up by the signatures of its arguments. The look-up gives a prepared
-`Call`, or the reason to fall back. Stock then raises its own errors, whose texts vary by version.
+An override is a function with its op's arguments, which returns a spec or declines the call. It
+runs once for each distinct call, and `_runtime/router.py` does the rest.
 """

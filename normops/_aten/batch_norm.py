@@ -1,105 +1,59 @@
 """`native_batch_norm`, its backward, and the redirects from cuDNN's and MIOpen's ops."""
 
 import functools
-from typing import Any
+import math
 
 import torch
 
-from .._runtime import calls, gate, layout
-from .._runtime.cache import cached
-from .._runtime.layout import Signature, Signatures, Strides
-from .._runtime.run import Call, Norm, accumulation_type
-from .._stats import count_fallback, counters
-from .registry import Kernel, Registry
+from .._kernels.arguments import Scalars, Tensors
+from .._planner import layout
+from .._planner.spec import Norm, Scalar, Signature, Spec, Strides, accumulation_type
+from .._runtime.registry import Registry
+from .._runtime.router import Override, Redirect
+from .._runtime.signature import preserved, suggested
+from .._runtime.validation import is_like, require, share_type, validate
+from .settings import Settings
 
-OP = "batch_norm"
+NAME = "batch_norm"
+CUDNN_MAX_RANK = 5  # above it, stock's op runs and raises
 
-Pair = tuple[Signature | None, Signature | None]
+aten = torch.ops.aten
+Maybe = Signature | None
 
 
-def register(registry: Registry) -> None:
-    leaf = registry.leaf("native_batch_norm", native_batch_norm)
-    backward = functools.partial(native_batch_norm_backward, registry.settings.keep_layout)
-    registry.leaf("native_batch_norm_backward", backward)
+def register(registry: Registry, settings: Settings) -> None:
+    registry.leaf(_FORWARD)
+    registry.leaf(_backward(settings.keep_layout))
     # Above autograd too, or cuDNN's backward would be handed a reserve that it did not make.
-    registry.composite("cudnn_batch_norm", functools.partial(redirect, leaf, True))
-    registry.composite("miopen_batch_norm", functools.partial(redirect, leaf, False))
-
-
-def refusal(
-    op: str, x: Signature, affine: Pair, running: Pair, training: bool, *others: Signature | None
-) -> str | None:
-    """InstanceNorm is built on BatchNorm in stock, so it accepts much the same."""
-    if reason := calls.refusal(x, *affine, *running, *others):
-        return reason
-    if x.device.type == "cpu" and op == OP:
-        typed = calls.share_type(x, affine + running)
-    else:
-        wide = {
-            t.dtype.is_floating_point and accumulation_type(t.dtype) for t in (x, *running) if t
-        }
-        typed = calls.share_type(x, affine) and len(wide) == 1
-    buffered = all(running) or (training and not any(running))
-    fits = typed and buffered and calls.are_vectors(x, affine + running)
-    return None if fits else "arguments"
+    registry.composite(Redirect(aten.cudnn_batch_norm.default, _FORWARD.op, 1, CUDNN_MAX_RANK))
+    registry.composite(Redirect(aten.miopen_batch_norm.default, _FORWARD.op, 0, CUDNN_MAX_RANK))
 
 
 def _is_channels_last(x: Signature) -> bool:
+    """As `is_contiguous` says for ATen's two formats."""
     return len(x.shape) in (4, 5) and layout.has_layout(x, layout.channels_last(x.shape))
 
 
-def _cpu_strides(x: Signature) -> Strides:
-    if layout.has_layout(x, layout.contiguous(x.shape)):
-        return layout.contiguous(x.shape)
-    return layout.channels_last(x.shape) if _is_channels_last(x) else layout.suggested(x)
-
-
 def has_channels_innermost(x: Signature) -> bool:
-    """Whether stock's CUDA code takes its channels-last path."""
-    return (
-        x.strides[1] == 1
-        if layout.has_layout(x, layout.contiguous(x.shape))
-        else _is_channels_last(x)
-    )
+    """Whether stock's CUDA code gives its results channels-last strides."""
+    return x.strides[1] == 1 if layout.is_contiguous(x) else _is_channels_last(x)
 
 
-def _gradient_strides(x: Signature, dy: Signature, training: bool, keep_layout: bool) -> Strides:
+def _cpu_strides(x: Signature) -> Strides:
+    if layout.is_contiguous(x):
+        return layout.contiguous(x.shape)
+    return layout.channels_last(x.shape) if _is_channels_last(x) else suggested(x)
+
+
+def _gradient_strides(x: Signature, dy: Signature, keeps_layout: bool) -> Strides:
     if x.device.type == "cpu":
         return _cpu_strides(x)
-    if not (has_channels_innermost(x) and (training or keep_layout)):
+    if not (has_channels_innermost(x) and keeps_layout):
         return layout.contiguous(x.shape)
-    return x.strides if has_channels_innermost(dy) else layout.suggested(x)
+    return x.strides if has_channels_innermost(dy) else suggested(x)
 
 
-def native_batch_norm(stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is x, weight, bias, running_mean, running_var, training, momentum and eps."""
-    tensors = args[:5]
-    call = _forward(tensors, args[5])
-    if isinstance(call, str):
-        count_fallback(OP, call)
-        return stock(keyset, *args)
-    y, mean, rstd = call(tensors, (args[7], args[6], 0.0))
-    counters[OP].forward += 1
-    if not args[5] and y.is_cpu:
-        return y, mean.new_empty(0), rstd.new_empty(0)
-    return y, mean, rstd
-
-
-@cached
-def _forward(tensors: Signatures, training: bool) -> Call | str:
-    x, weight, bias, running_mean, running_var = tensors
-    weight, bias = _flat(weight), _flat(bias)
-    if reason := refusal(OP, x, (weight, bias), (running_mean, running_var), training):
-        return reason
-    strides, saved = layout.preserved(x), accumulation_type(x.dtype)
-    if x.device.type == "cpu":
-        strides, saved = _cpu_strides(x), (weight or bias or running_mean or x).dtype
-    return calls.forward(
-        Norm.of(OP, 0, training), strides, x, weight, bias, running_mean, running_var, saved=saved
-    )
-
-
-def _flat(parameter: Signature | None) -> Signature | None:
+def _flat(parameter: Maybe) -> Maybe:
     """Stock counts a parameter's values, so it takes (1, C) as well as (C,)."""
     if parameter and len(parameter.shape) > 1:
         kept = [dim for dim, size in enumerate(parameter.shape) if size != 1]
@@ -108,43 +62,88 @@ def _flat(parameter: Signature | None) -> Signature | None:
     return parameter
 
 
-def native_batch_norm_backward(keep_layout: bool, stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is dy, x, weight, both running and both saved statistics, train, eps and the mask."""
-    tensors = *args[:3], *(args[5:7] if args[7] else args[3:5])
-    call = _backward(tensors, args[7], keep_layout, *args[9])
-    if isinstance(call, str):
-        count_fallback(OP, call)
-        return stock(keyset, *args)
-    gradients = call(tensors, (args[8], 0.0, 0.0))[:3]
-    counters[OP].backward += 1
-    return gradients
+def _has_stock_types(x: Signature, affine: tuple[Maybe, ...], running: tuple[Maybe, ...]) -> bool:
+    return share_type(x, affine + running if x.device.type == "cpu" else affine)
 
 
-@cached
-def _backward(tensors: Signatures, training: bool, keep_layout: bool, *wanted: bool) -> Call | str:
-    # The statistics are the saved mean and rstd in training, and the running ones otherwise.
-    dy, x, weight, centre, spread = tensors
-    if reason := refusal(OP, x, (_flat(weight), None), (centre, spread), False, dy):
-        return reason
-    if (dy.shape, dy.dtype) != (x.shape, x.dtype):
-        return "arguments"
-    parameter = weight or calls.dense(x.shape[1:2], accumulation_type(x.dtype), x)
-    strides = _gradient_strides(x, dy, training, keep_layout)
-    names = ("mean", "rstd") if training else ("running_mean", "running_var")
-    return calls.backward(
-        Norm.of(OP, 0, training), strides, (*wanted, False), (parameter, parameter),
-        dy=dy, x=x, weight=weight, **{names[0]: centre, names[1]: spread},
-    )  # fmt: skip
+def native_batch_norm(
+    input: Signature, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
+    training: bool, momentum: Scalar, eps: Scalar,
+) -> Spec:  # fmt: skip
+    norm = Norm.of(NAME, 0, training)
+    affine, running = (_flat(weight), _flat(bias)), (running_mean, running_var)
+    validate(norm, input, affine, running)
+    require((training or running_mean) and _has_stock_types(input, affine, running))
+    cpu = input.device.type == "cpu"
+    dtype = (
+        (weight or bias or running_mean or input).dtype if cpu else accumulation_type(input.dtype)
+    )
+    saved, nothing = layout.dense(input.shape[1:2], dtype), layout.dense((0,), dtype)
+    out = input._replace(strides=_cpu_strides(input) if cpu else preserved(input))
+    return Spec(
+        norm,
+        "forward",
+        Tensors(input, None, None, *affine, *running),
+        Tensors(out=out, mean=saved, rstd=saved),
+        returns=("out", nothing, nothing) if cpu and not training else ("out", "mean", "rstd"),
+        scalars=Scalars(eps, momentum),
+        running="update" if training and running_mean else None,
+    )
 
 
-def redirect(leaf: Kernel, reserves: bool, stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is `native_batch_norm`'s. cuDNN's op has one more output, for its own backward."""
-    if args[0].dim() > 5:
-        return stock(keyset, *args)  # which rejects it
-    tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*args[:5])
-    if tracked or not gate.admits(keyset, args[0]):
-        outputs = torch.native_batch_norm(*args)
+def _prefers_running(x: Signature, output_mask: tuple[bool, ...]) -> bool:
+    """In eval mode stock's CUDA code reads the saved statistics if there are any. The exception is
+    its one kernel for dx and a parameter's gradient together, which reads the running ones.
+    """
+    channels_first = not (has_channels_innermost(x) or _is_channels_last(x))
+    return (
+        output_mask[0]
+        and any(output_mask[1:])
+        and channels_first
+        and math.prod(x.shape) < 2**31 - 1
+    )
+
+
+def native_batch_norm_backward(
+    grad_out: Signature, input: Signature, weight: Maybe, running_mean: Maybe, running_var: Maybe,
+    save_mean: Maybe, save_invstd: Maybe, train: bool, eps: Scalar, output_mask: tuple[bool, ...],
+    *, keep_layout: bool,
+) -> Spec:  # fmt: skip
+    norm = Norm.of(NAME, 0, train)
+    has_saved = any(t and 0 not in t.shape for t in (save_mean, save_invstd))
+    inputs = Tensors(x=input, dy=grad_out, weight=_flat(weight))
+    if train or (has_saved and not (running_mean and _prefers_running(input, output_mask))):
+        statistics = save_mean, save_invstd
+        inputs = inputs._replace(mean=save_mean, rstd=save_invstd)
     else:
-        # With nothing for autograd to record, a second trip through the dispatcher is waste.
-        outputs = leaf(keyset, *args)
-    return (*outputs, args[0].new_empty(0, dtype=torch.uint8)) if reserves else outputs
+        statistics = running_mean, running_var
+        inputs = inputs._replace(running_mean=running_mean, running_var=running_var)
+    validate(norm, input, (inputs.weight,), statistics, (grad_out,))
+    require(all(statistics) and is_like(input, grad_out))
+    require(_has_stock_types(input, (weight,), statistics))
+
+    strides = _gradient_strides(input, grad_out, train or keep_layout)
+    shape = weight.shape if weight else input.shape[1:2]
+    parameter = layout.dense(shape, weight.dtype if weight else accumulation_type(input.dtype))
+    return Spec(
+        norm,
+        "backward",
+        inputs,
+        Tensors(
+            out=input._replace(strides=strides) if output_mask[0] else None,
+            dweight=parameter if output_mask[1] else None,
+            dbias=parameter if output_mask[2] else None,
+        ),
+        returns=("out", "dweight", "dbias"),
+        scalars=Scalars(eps),
+        spared_by=None if strides == _gradient_strides(input, grad_out, True) else "keep_layout",
+    )
+
+
+_FORWARD = Override(aten.native_batch_norm.default, native_batch_norm, NAME)
+
+
+@functools.cache
+def _backward(keep_layout: bool) -> Override:
+    describe = functools.partial(native_batch_norm_backward, keep_layout=keep_layout)
+    return Override(aten.native_batch_norm_backward.default, describe, NAME, "backward")

@@ -5,143 +5,140 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._fused.autograd import normalize
-from .._runtime import calls, gate, layout
-from .._runtime.cache import cached
-from .._runtime.layout import Signature, Signatures, Strides
-from .._runtime.run import Call, Norm
-from .._stats import count_fallback, counters
-from .registry import Kernel, Registry
+from .. import _compat, _report
+from .._fused import ops, spec
+from .._kernels.arguments import Scalars, Tensors
+from .._planner import layout
+from .._planner.spec import Norm, Scalar, Signature, Spec, Strides
+from .._runtime.registry import Registry
+from .._runtime.router import Override
+from .._runtime.signature import kept, suggested
+from .._runtime.validation import Declined, is_like, require, share_type, validate
+from .settings import Settings
 
-OP = "group_norm"
+NAME = "group_norm"
 
-# Stock's CUDA kernel returns contiguous tensors before this release, and keeps channels last since.
-CUDA_KEEPS_LAYOUT = torch.__version__ >= "2.15.0a0"
+aten = torch.ops.aten
+Maybe = Signature | None
 
 
-def register(registry: Registry) -> None:
-    registry.leaf("native_group_norm", native_group_norm)
-    registry.leaf("native_group_norm_backward", native_group_norm_backward)
-    keep_layout = registry.settings.keep_layout
-    if keep_layout:
-        registry.composite("group_norm", functools.partial(group_norm, True, False))
-    if registry.settings.keep_dtype:
-        registry.autocast("group_norm", functools.partial(group_norm, keep_layout, True))
+def register(registry: Registry, settings: Settings) -> None:
+    registry.leaf(_FORWARD)
+    registry.leaf(_BACKWARD)
+    if settings.keep_layout:
+        registry.composite(_with_options(keep_layout=True, autocast=False))
+    elif _report.active:
+        registry.composite(_WATCH_COPIES)
+    if settings.keep_dtype:
+        registry.autocast(_with_options(settings.keep_layout, autocast=True))
+    elif _report.active:
+        registry.autocast(_WATCH_CASTS)
+
+
+def is_watched(settings: Settings) -> bool:
+    """Whether `explain()` adds kernels, to see what an option that is off would spare."""
+    return NAME in settings.ops and not (settings.keep_layout and settings.keep_dtype)
 
 
 def stock_strides(x: Signature) -> Strides:
-    if x.device.type == "cuda" and not CUDA_KEEPS_LAYOUT:
+    if x.device.type == "cuda" and not _compat.GROUP_NORM_KEEPS_LAYOUT:
         return layout.contiguous(x.shape)
-    return layout.suggested(x)
+    return suggested(x)
 
 
-def _refusal(
-    x: Signature, groups: int, parameters: tuple[Signature | None, ...], *others: Signature
-) -> str | None:
-    if reason := calls.refusal(x, *parameters, *others):
-        return reason
-    fits = groups > 0 and x.shape[1] % groups == 0 and calls.are_vectors(x, parameters)
-    return None if fits else "arguments"
-
-
-def _has_stock_types(x: Signature, *others: Signature | None) -> bool:
-    return calls.share_type(x, others, mixed=x.device.type == "cpu")
+def _has_stock_types(x: Signature, *others: Maybe) -> bool:
+    return share_type(x, others, mixed=x.device.type == "cpu")
 
 
 def _extents(x: Signature) -> tuple[int, int, int]:
     return x.shape[0], x.shape[1], math.prod(x.shape[2:])
 
 
-def native_group_norm(stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is x, weight, bias, N, C, HxW, group and eps."""
-    tensors = args[:3]
-    call = _forward(tensors, args[3:6], args[6])
-    if isinstance(call, str):
-        count_fallback(OP, call)
-        return stock(keyset, *args)
-    outputs = call(tensors, (args[7], 0.0, 0.0))
-    counters[OP].forward += 1
-    return outputs
+def native_group_norm(
+    input: Signature, weight: Maybe, bias: Maybe, N: int, C: int, HxW: int, group: int, eps: Scalar
+) -> Spec:
+    norm = Norm(NAME, group)
+    validate(norm, input, (weight, bias))
+    require(_extents(input) == (N, C, HxW) and _has_stock_types(input, weight, bias))
+    # In stock's dtype, so that either backward can follow.
+    saved = layout.dense((N, group), (weight or bias or input).dtype)
+    return Spec(
+        norm,
+        "forward",
+        Tensors(x=input, weight=weight, bias=bias),
+        Tensors(out=input._replace(strides=stock_strides(input)), mean=saved, rstd=saved),
+        returns=("out", "mean", "rstd"),
+        scalars=Scalars(eps),
+    )
 
 
-@cached
-def _forward(tensors: Signatures, extents: tuple[int, int, int], groups: int) -> Call | str:
-    x, weight, bias = tensors
-    if reason := _refusal(x, groups, (weight, bias)):
-        return reason
-    if extents != _extents(x) or not _has_stock_types(x, weight, bias):
-        return "arguments"
-    saved = (weight or bias or x).dtype  # stock's, so that either backward can follow
-    return calls.forward(Norm(groups), stock_strides(x), x, weight, bias, saved=saved)
-
-
-def native_group_norm_backward(stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is dy, x, mean, rstd, weight, N, C, HxW, group and output_mask."""
-    tensors = args[:5]
-    call = _backward(tensors, args[5:8], args[8], *args[9])
-    if isinstance(call, str):
-        count_fallback(OP, call)
-        return stock(keyset, *args)
-    gradients = call(tensors)[:3]
-    counters[OP].backward += 1
-    return gradients
-
-
-@cached
-def _backward(
-    tensors: Signatures, extents: tuple[int, int, int], groups: int, *wanted: bool
-) -> Call | str:
-    dy, x, mean, rstd, weight = tensors
-    if reason := _refusal(x, groups, (weight,), dy, mean, rstd):
-        return reason
-    if not (
-        extents == _extents(x)
-        and (dy.shape, dy.dtype) == (x.shape, x.dtype)
-        and math.prod(mean.shape) == math.prod(rstd.shape) == x.shape[0] * groups
-        and _has_stock_types(x, mean, rstd, weight)
-    ):
-        return "arguments"
-    parameter = calls.dense(x.shape[1:2], mean.dtype, x)
-    return calls.backward(
-        Norm(groups), stock_strides(x), (*wanted, False), (parameter, parameter),
-        dy=dy, x=x, mean=mean, rstd=rstd, weight=weight,
-    )  # fmt: skip
+def native_group_norm_backward(
+    grad_out: Signature, input: Signature, mean: Signature, rstd: Signature, weight: Maybe,
+    N: int, C: int, HxW: int, group: int, output_mask: tuple[bool, ...],
+) -> Spec:  # fmt: skip
+    norm = Norm(NAME, group)
+    validate(norm, input, (weight,), others=(grad_out, mean, rstd))
+    require(_extents(input) == (N, C, HxW) and is_like(input, grad_out))
+    require(math.prod(mean.shape) == math.prod(rstd.shape) == N * group)
+    require(_has_stock_types(input, mean, rstd, weight))
+    parameter = layout.dense((C,), mean.dtype)
+    return Spec(
+        norm,
+        "backward",
+        Tensors(x=input, dy=grad_out, weight=weight, mean=mean, rstd=rstd),
+        Tensors(
+            out=input._replace(strides=stock_strides(input)) if output_mask[0] else None,
+            dweight=parameter if output_mask[1] else None,
+            dbias=parameter if output_mask[2] else None,
+        ),
+        returns=("out", "dweight", "dbias"),
+    )
 
 
 def group_norm(
-    keep_layout: bool,
-    autocast: bool,
-    stock: Kernel,
-    keyset: Any,
-    x: Tensor,
-    groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-    cudnn_enabled: bool = True,
-) -> Tensor:
+    input: Signature, num_groups: int, weight: Maybe, bias: Maybe, eps: Scalar, cudnn_enabled: bool,
+    *, keep_layout: bool, autocast: bool,
+) -> Spec:  # fmt: skip
     """At the autocast key this skips the cast to fp32, but only if it can then serve the call."""
-    if gate.admits(keyset, x):
-        if not (keep_layout or CUDA_KEEPS_LAYOUT) and x.is_cuda:
-            x = x.contiguous()  # as stock does, so that backward need not repeat the copy
-        if call := _with_options((x, weight, bias), groups, keep_layout, autocast):
-            return normalize(OP, call, (x, weight, bias, None, None, None), (eps, 0.0, 0.0))
-    return stock(keyset, x, groups, weight, bias, eps, cudnn_enabled)
+    norm = Norm(NAME, num_groups)
+    validate(norm, input, (weight, bias))
+    require(autocast or _has_stock_types(input, weight, bias))
+    strides = kept(input) if keep_layout else stock_strides(input)
+    return spec.in_layout(norm, Tensors(x=input, weight=weight, bias=bias), Scalars(eps), strides)
 
 
-@cached
-def _with_options(
-    tensors: Signatures, groups: int, keep_layout: bool, autocast: bool
-) -> Call | None:
-    """A refusal is not counted here: the stock composite raises, or goes on to the leaf."""
-    x, weight, bias = tensors
-    if _refusal(x, groups, (weight, bias)):
-        return None
-    if autocast and x.dtype != torch.float64:
-        typed = all(t.dtype in calls.FLOATS[:3] for t in (weight, bias) if t)
-    else:
-        typed = _has_stock_types(x, weight, bias)
-    strides = layout.kept(x) if keep_layout else stock_strides(x)
-    return calls.forward(Norm(groups), strides, x, weight, bias) if typed else None
+@functools.cache
+def _with_options(keep_layout: bool, autocast: bool) -> Override:
+    return Override(
+        aten.group_norm.default,
+        functools.partial(group_norm, keep_layout=keep_layout, autocast=autocast),
+        NAME,
+        lapses="keep_dtype" if autocast else "keep_layout",
+        under_mode=ops.under_mode,
+        counts_fallbacks=False,
+    )
+
+
+def _watch_copies(input: Signature, *_: Any) -> Spec:
+    if (
+        len(input.shape) > 2
+        and layout.is_channels_last(input)
+        and kept(input) != stock_strides(input)
+    ):
+        raise Declined("copied to channels first, as stock does", "keep_layout")
+    raise Declined("")
+
+
+def _watch_casts(input: Signature, *_: Any) -> Spec:
+    if input.dtype in ("float16", "bfloat16"):
+        raise Declined("cast to fp32 by autocast, as stock is", "keep_dtype")
+    raise Declined("")
+
+
+_FORWARD = Override(aten.native_group_norm.default, native_group_norm, NAME)
+_BACKWARD = Override(
+    aten.native_group_norm_backward.default, native_group_norm_backward, NAME, "backward"
+)
+_WATCH_COPIES = Override(aten.group_norm.default, _watch_copies, NAME, lapses="")
+_WATCH_CASTS = Override(aten.group_norm.default, _watch_casts, NAME, lapses="")

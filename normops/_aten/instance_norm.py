@@ -1,48 +1,49 @@
 """`instance_norm`, on the tensor as it is: stock folds the batch into the channels first."""
 
 import functools
-from typing import Any
 
-from torch import Tensor
+import torch
 
-from .._fused.autograd import normalize
-from .._runtime import calls, gate, layout
-from .._runtime.cache import cached
-from .._runtime.layout import Signatures
-from .._runtime.run import Call, Norm
-from .._stats import count_fallback
-from .batch_norm import refusal
-from .registry import Kernel, Registry
+from .._fused import ops, spec
+from .._kernels.arguments import Scalars, Tensors
+from .._planner import layout
+from .._planner.spec import Norm, Scalar, Signature, Spec
+from .._runtime.registry import Registry
+from .._runtime.router import Override
+from .._runtime.signature import kept
+from .._runtime.validation import Declined, require, share_type
+from .batch_norm import CUDNN_MAX_RANK
+from .settings import Settings
 
-OP = "instance_norm"
+NAME = "instance_norm"
 
-
-def register(registry: Registry) -> None:
-    kernel = functools.partial(instance_norm, registry.settings.keep_layout)
-    registry.composite("instance_norm", kernel)
+Maybe = Signature | None
 
 
-def instance_norm(keep_layout: bool, stock: Kernel, keyset: Any, x: Tensor, *args: Any) -> Tensor:
-    """`args` is weight, bias, both buffers, use_input_stats, momentum, eps and cudnn_enabled."""
-    # Whether stock takes a rank above 5 depends on whether it picks cuDNN, so it decides.
-    if not gate.admits(keyset, x) or x.dim() > 5:
-        return stock(keyset, x, *args)
-    if not keep_layout:
-        # Here and not inside the call, so that backward finds the copy and need not repeat it.
-        x = x.contiguous()
-    tensors = x, *args[:4]
-    call = _forward(tensors, args[4], keep_layout)
-    if isinstance(call, str):
-        count_fallback(OP, call)
-        return stock(keyset, x, *args)
-    return normalize(OP, call, (*tensors, None), (args[6], args[5], 0.0))
+def register(registry: Registry, settings: Settings) -> None:
+    registry.composite(_override(settings.keep_layout))
 
 
-@cached
-def _forward(tensors: Signatures, use_input_stats: bool, keep_layout: bool) -> Call | str:
-    x, weight, bias, running_mean, running_var = tensors
-    if reason := refusal(OP, x, (weight, bias), (running_mean, running_var), use_input_stats):
-        return reason
-    norm = Norm.of(OP, 0, use_input_stats)
-    strides = layout.kept(x) if keep_layout else layout.contiguous(x.shape)
-    return calls.forward(norm, strides, *tensors)
+def instance_norm(
+    input: Signature, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
+    use_input_stats: bool, momentum: Scalar, eps: Scalar, cudnn_enabled: bool, *, keep_layout: bool,
+) -> Spec:  # fmt: skip
+    if len(input.shape) > CUDNN_MAX_RANK:  # whether stock takes it depends on its choice of cuDNN
+        raise Declined("stock's composite, for a rank above 5")
+    norm = Norm.of(NAME, 0, use_input_stats)
+    inputs = Tensors(input, None, None, weight, bias, running_mean, running_var)
+    spec.check(norm, inputs)
+    require(share_type(input, (weight, bias)))
+    strides = kept(input) if keep_layout else layout.contiguous(input.shape)
+    return spec.in_layout(norm, inputs, Scalars(eps, momentum), strides)
+
+
+@functools.cache
+def _override(keep_layout: bool) -> Override:
+    return Override(
+        torch.ops.aten.instance_norm.default,
+        functools.partial(instance_norm, keep_layout=keep_layout),
+        NAME,
+        lapses="keep_layout" if keep_layout else "the direct path",
+        under_mode=ops.under_mode,
+    )

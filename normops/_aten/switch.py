@@ -1,20 +1,19 @@
-"""The process-wide switch: its settings, and the one `Library` that they are registered in."""
+"""The process-wide switch, and the one `Library` that its settings are registered in."""
 
 import contextlib
-import functools
-import importlib
-import importlib.util
-import os
 import threading
-import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
 
-from .._stats import OPS
-from .registry import Registry, Settings
+from .._fused import route
+from .._runtime import native, support
+from .._runtime.device import is_interpreted
+from .._runtime.registry import Registry
+from . import batch_norm, group_norm, instance_norm, sync_batch_norm
+from .settings import Settings, parse
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+MODULES = {each.NAME: each for each in (group_norm, batch_norm, instance_norm, sync_batch_norm)}
 
 settings: Settings | None = None
 _registry: Registry | None = None
@@ -24,7 +23,7 @@ _lock = threading.RLock()
 def enable(
     *,
     ops: Iterable[str] | None = None,
-    device: str = "cuda",
+    device: str | torch.device = "cuda",
     keep_layout: bool = False,
     keep_dtype: bool = False,
 ) -> None:
@@ -36,7 +35,7 @@ def enable(
         keep_layout: channels-last input gives channels-last output and gradient, with no copy.
         keep_dtype: under autocast, GroupNorm reads and writes the 16-bit tensor.
     """
-    _switch_to(_usable(_parse(ops, device, keep_layout, keep_dtype)))
+    _switch_to(_usable(parse(ops, device, keep_layout=keep_layout, keep_dtype=keep_dtype), 3))
 
 
 def disable() -> None:
@@ -52,12 +51,12 @@ def is_enabled() -> bool:
 def enabled(
     *,
     ops: Iterable[str] | None = None,
-    device: str = "cuda",
+    device: str | torch.device = "cuda",
     keep_layout: bool = False,
     keep_dtype: bool = False,
 ) -> "contextlib._GeneratorContextManager[None]":
     """`enable` for a `with` block or a decorated function. Keep the backward pass inside it."""
-    return _scope(_parse(ops, device, keep_layout, keep_dtype))
+    return _scope(parse(ops, device, keep_layout=keep_layout, keep_dtype=keep_dtype))
 
 
 def disabled() -> "contextlib._GeneratorContextManager[None]":
@@ -65,73 +64,47 @@ def disabled() -> "contextlib._GeneratorContextManager[None]":
     return _scope(None)
 
 
+def refresh() -> None:
+    """Register again, now that `explain()` has begun or ended."""
+    with _lock:
+        if settings and group_norm.is_watched(settings):
+            _register(settings)
+
+
 @contextlib.contextmanager
 def _scope(wanted: Settings | None) -> Iterator[None]:
     outer = settings
-    _switch_to(wanted and _usable(wanted))
+    _switch_to(wanted and _usable(wanted, 4))
     try:
         yield
     finally:
         _switch_to(outer)
 
 
-def _parse(ops: Iterable[str] | None, device: str, keep_layout: bool, keep_dtype: bool) -> Settings:
-    names = OPS if ops is None else (ops,) if isinstance(ops, str) else tuple(ops)
-    for name in names:
-        if name not in OPS:
-            raise ValueError(f"unknown op {name!r}: choose from {', '.join(OPS)}")
-    devices = ("cuda", "cpu", torch._C._get_privateuse1_backend_name())
-    if device not in devices:
-        raise ValueError(
-            f"device must be 'cuda', 'cpu' or the name of the PrivateUse1 backend, not {device!r}"
-        )
-    for option, value in (("keep_layout", keep_layout), ("keep_dtype", keep_dtype)):
-        if not isinstance(value, bool):
-            raise TypeError(f"{option} must be True or False, not {value!r}")
-    return Settings(frozenset(names), device, keep_layout, keep_dtype)
-
-
-def vetoed() -> bool:
-    return os.environ.get("NORMOPS_DISABLE") == "1"
-
-
-def obstacle(device: str) -> str | None:
-    """Why the kernels cannot run on this type of device, if they cannot."""
-    if not HAS_TRITON:
-        return "Triton is not installed"
-    if device == "cuda" and not torch.cuda.is_available():
-        return "no GPU is available"
-    return None
-
-
-def _usable(wanted: Settings) -> Settings | None:
-    if vetoed():
+def _usable(wanted: Settings, stacklevel: int) -> Settings | None:
+    if support.vetoed():
         return None
-    if reason := obstacle(wanted.device):
-        _warn_once(f"normops is leaving PyTorch's own norms in place: {reason}")
-        return None
-    if wanted.device == "cpu" and not importlib.import_module("triton").knobs.runtime.interpret:
+    if wanted.device == "cpu" and not is_interpreted():
         raise RuntimeError(
             "device='cpu' runs Triton's interpreter: set TRITON_INTERPRET=1 before Python starts"
         )
+    if reason := support.host_obstacle(wanted.device):
+        support.warn_once(reason, stacklevel)
+        return None
     return wanted
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
 
 
 def _switch_to(wanted: Settings | None) -> None:
     with _lock:
         previous = settings
-        if wanted == previous:
-            return
-        try:
-            _register(wanted)
-        except BaseException:
-            _register(previous)
-            raise
+        if wanted != previous:
+            try:
+                _register(wanted)
+            except BaseException:
+                _register(previous)
+                raise
+        elif wanted and native.supports(wanted.device):
+            native.adopt()
 
 
 def _register(wanted: Settings | None) -> None:
@@ -139,9 +112,11 @@ def _register(wanted: Settings | None) -> None:
     # Remove first: stacked Python kernels misbehave, and the new ones must capture stock's.
     if _registry:
         _registry.close()
-    settings = _registry = None
+    settings = _registry = route.enabled_device = None
     if wanted:
-        _registry = Registry(wanted)
+        _registry = Registry("aten", wanted.device)
         for op in sorted(wanted.ops):
-            importlib.import_module(f"{__package__}.{op}").register(_registry)
-        settings = wanted
+            MODULES[op].register(_registry, wanted)
+        settings, route.enabled_device = wanted, wanted.device
+        if native.supports(wanted.device):
+            native.adopt()

@@ -1,155 +1,130 @@
-"""SyncBatchNorm's five ops: the engine's steps, with `torch.distributed`'s collectives between."""
-
-import functools
-from collections.abc import Callable
-from typing import Any
+"""SyncBatchNorm's five ops: the kernel's steps, with `torch.distributed`'s collectives between."""
 
 import torch
 
-from .._runtime import calls, layout
-from .._runtime.cache import cached
-from .._runtime.layout import Signature, Signatures
-from .._runtime.run import Call, Norm, accumulation_type
-from .._stats import count_fallback, counters
+from .._kernels.arguments import Scalars, Tensors
+from .._planner import layout
+from .._planner.spec import Norm, Scalar, Signature, Spec, accumulation_type
+from .._runtime.registry import Registry
+from .._runtime.router import Override
+from .._runtime.signature import preserved
+from .._runtime.validation import is_like, require, share_type, validate
 from .batch_norm import has_channels_innermost
-from .registry import Kernel, Registry
+from .settings import Settings
 
-OP = "sync_batch_norm"
-LOCAL, GIVEN = Norm(pooled=True, partial=True), Norm(pooled=True, source="given")
+NAME = "sync_batch_norm"
+LOCAL, GIVEN = Norm(NAME, pooled=True), Norm(NAME, pooled=True, source="given")
 
-
-def register(registry: Registry) -> None:
-    registry.leaf("batch_norm_stats", stats)
-    registry.leaf("batch_norm_gather_stats_with_counts", gather_stats_with_counts)
-    registry.leaf("batch_norm_elemt", elemt)
-    registry.leaf("batch_norm_backward_reduce", backward_reduce)
-    registry.leaf("batch_norm_backward_elemt", backward_elemt)
+Maybe = Signature | None
 
 
-def _serve(
-    call: Call | str,
-    stock: Callable[[], Any],
-    tensors: tuple[Any, ...],
-    eps: float = 0.0,
-    momentum: float = 0.0,
-) -> Any:
-    if isinstance(call, str):
-        count_fallback(OP, call)
-        return stock()
-    outputs = call(tensors, (eps, momentum, 0.0))
-    if call.problem.backward:
-        counters[OP].backward += 1
-    else:
-        counters[OP].forward += 1
-    return outputs
+def register(registry: Registry, settings: Settings) -> None:
+    for override in _OVERRIDES:
+        registry.leaf(override)
 
 
-def _refusal(
-    x: Signature,
-    parameters: tuple[Signature | None, ...] = (),
-    sums: tuple[Signature, ...] = (),
-    dy: Signature | None = None,
-) -> str | None:
-    if reason := calls.refusal(x, *parameters, *sums, dy):
-        return reason
-    fits = (
-        calls.are_vectors(x, parameters + sums)
-        and calls.share_type(x, parameters)
-        and all(t.dtype == accumulation_type(x.dtype) for t in sums)
-        and (dy is None or (dy.shape, dy.dtype) == (x.shape, x.dtype))
-    )
-    return None if fits else "arguments"
+def _check(
+    x: Signature, affine: tuple[Maybe, ...], sums: tuple[Signature, ...], *others: Signature
+) -> None:
+    validate(LOCAL, x, affine, sums, others)
+    require(share_type(x, affine) and all(t.dtype == accumulation_type(x.dtype) for t in sums))
 
 
 def _statistic(x: Signature) -> Signature:
-    return calls.dense(x.shape[1:2], accumulation_type(x.dtype), x)
+    return layout.dense(x.shape[1:2], accumulation_type(x.dtype))
 
 
-def stats(stock: Kernel, keyset: Any, x: torch.Tensor, eps: float) -> Any:
-    return _serve(_stats((x,)), functools.partial(stock, keyset, x, eps), (x,), eps)
+def batch_norm_stats(input: Signature, eps: Scalar) -> Spec:
+    validate(LOCAL, input)
+    outputs = Tensors(mean=_statistic(input), rstd=_statistic(input))
+    return Spec(
+        LOCAL, "forward", Tensors(x=input), outputs, ("mean", "rstd"), Scalars(eps), "shared"
+    )
 
 
-@cached
-def _stats(tensors: Signatures) -> Call | str:
-    (x,) = tensors
-    return _refusal(x) or Call(LOCAL, {"x": x}, {"mean": _statistic(x), "rstd": _statistic(x)})
+def batch_norm_gather_stats_with_counts(
+    input: Signature, mean: Signature, invstd: Signature, running_mean: Maybe, running_var: Maybe,
+    momentum: Scalar, eps: Scalar, counts: Signature,
+) -> Spec:  # fmt: skip
+    """`mean` and `invstd` have a row for each rank."""
+    validate(GIVEN, mean, (), (running_mean, running_var), (input, invstd, counts))
+    require(len(mean.shape) == 2 and is_like(mean, invstd) and counts.shape == mean.shape[:1])
+    require(mean.dtype == accumulation_type(mean.dtype))
+    inputs = Tensors(
+        x=layout.dense(mean.shape, mean.dtype),  # has no slot: it gives the channels and the dtype
+        running_mean=running_mean,
+        running_var=running_var,
+        rank_mean=mean,
+        rank_rstd=invstd,
+        counts=counts,
+    )
+    return Spec(
+        GIVEN,
+        "forward",
+        inputs,
+        Tensors(mean=_statistic(mean), rstd=_statistic(mean)),
+        returns=("mean", "rstd"),
+        scalars=Scalars(eps, momentum),
+        statistics="shared",
+        running="update" if running_mean else None,
+    )
 
 
-def gather_stats_with_counts(stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is x, each rank's mean and rstd, both running statistics, momentum, eps and counts."""
-    tensors = *args[1:5], args[7], None
-    call = _gather(tensors)
-    return _serve(call, functools.partial(stock, keyset, *args), tensors, args[6], args[5])
+def batch_norm_elemt(
+    input: Signature, weight: Maybe, bias: Maybe, mean: Signature, invstd: Signature, eps: Scalar
+) -> Spec:
+    _check(input, (weight, bias), (mean, invstd))
+    inputs = Tensors(x=input, weight=weight, bias=bias, mean=mean, rstd=invstd)
+    outputs = Tensors(out=input._replace(strides=preserved(input)))
+    return Spec(GIVEN, "forward", inputs, outputs, ("out",), statistics="shared")
 
 
-@cached
-def _gather(tensors: Signatures) -> Call | str:
-    means, rstds, running_mean, running_var, counts, _ = tensors
-    running = running_mean, running_var
-    if reason := calls.refusal(means, rstds, *running, counts):
-        return reason
-    if not (
-        len(means.shape) == 2
-        and (rstds.shape, rstds.dtype, counts.shape) == (means.shape, means.dtype, means.shape[:1])
-        and calls.are_vectors(means, running)
-        and (all(running) or not any(running))
-        and all(accumulation_type(t.dtype) == means.dtype for t in (means, *running) if t)
-    ):
-        return "arguments"
-    inputs = {"rank_mean": means, "rank_rstd": rstds, "running_mean": running_mean}
-    # An x that is never passed: it only tells the engine the channels and the dtype.
-    inputs |= {
-        "running_var": running_var,
-        "counts": counts,
-        "x": calls.dense(means.shape, means.dtype, means),
-    }
-    return Call(GIVEN, inputs, {"mean": _statistic(means), "rstd": _statistic(means)})
+def batch_norm_backward_reduce(
+    grad_out: Signature, input: Signature, mean: Signature, invstd: Signature, weight: Maybe,
+    input_g: bool, weight_g: bool, bias_g: bool,
+) -> Spec:  # fmt: skip
+    _check(input, (weight,), (mean, invstd), grad_out)
+    require(is_like(input, grad_out))
+    total = _statistic(input) if input_g else None
+    parameter = layout.dense(mean.shape, (weight or mean).dtype)
+    return Spec(
+        LOCAL,
+        "backward",
+        Tensors(x=input, dy=grad_out, mean=mean, rstd=invstd),
+        Tensors(
+            sum_dy=total,
+            sum_dy_xmu=total,
+            dweight=parameter if weight_g else None,
+            dbias=parameter if bias_g else None,
+        ),
+        returns=("sum_dy", "sum_dy_xmu", "dweight", "dbias"),
+        statistics="shared",
+    )
 
 
-def elemt(stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is x, weight, bias, mean, rstd and an eps that nothing reads."""
-    return _serve(_elemt(args[:5]), functools.partial(stock, keyset, *args), args[:5])
+def batch_norm_backward_elemt(
+    grad_out: Signature, input: Signature, mean: Signature, invstd: Signature, weight: Maybe,
+    sum_dy: Signature, sum_dy_xmu: Signature, count: Signature,
+) -> Spec:  # fmt: skip
+    """The two sums are over all ranks, and `count` has each rank's number of values."""
+    _check(input, (weight,), (mean, invstd, sum_dy, sum_dy_xmu), grad_out, count)
+    require(is_like(input, grad_out) and count.dtype == "int32" and 0 not in count.shape)
+    inputs = Tensors(
+        x=input, dy=grad_out, weight=weight, mean=mean, rstd=invstd,
+        sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu, counts=count,
+    )  # fmt: skip
+    last = has_channels_innermost(input) and has_channels_innermost(grad_out)
+    out = input if last else input._replace(strides=layout.contiguous(input.shape))
+    return Spec(GIVEN, "backward", inputs, Tensors(out=out), ("out",), statistics="shared")
 
 
-@cached
-def _elemt(tensors: Signatures) -> Call | str:
-    x, weight, bias, mean, rstd = tensors
-    inputs = {"x": x, "weight": weight, "bias": bias, "mean": mean, "rstd": rstd}
-    out = x._replace(strides=layout.preserved(x))
-    return _refusal(x, (weight, bias), (mean, rstd)) or Call(GIVEN, inputs, {"out": out})
-
-
-def backward_reduce(stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is dy, x, mean, rstd, weight, and whether x, weight and bias need gradients."""
-    call = _backward_reduce(args[:5], *args[5:])
-    return _serve(call, functools.partial(stock, keyset, *args), args[:4])
-
-
-@cached
-def _backward_reduce(tensors: Signatures, *wanted: bool) -> Call | str:
-    dy, x, mean, rstd, weight = tensors
-    if reason := _refusal(x, (weight,), (mean, rstd), dy):
-        return reason
-    total = _statistic(x) if wanted[0] else None
-    parameter = calls.dense(mean.shape, (weight or mean).dtype, x)
-    outputs = {"sum_dy": total, "sum_dy_xmu": total, "dweight": parameter if wanted[1] else None}
-    outputs["dbias"] = parameter if wanted[2] else None
-    return Call(LOCAL, {"dy": dy, "x": x, "mean": mean, "rstd": rstd}, outputs)
-
-
-def backward_elemt(stock: Kernel, keyset: Any, *args: Any) -> Any:
-    """`args` is dy, x, mean, rstd, weight, the two sums over all ranks, and each rank's count."""
-    return _serve(_backward_elemt(args), functools.partial(stock, keyset, *args), args)
-
-
-@cached
-def _backward_elemt(tensors: Signatures) -> Call | str:
-    dy, x, mean, rstd, weight, sum_dy, sum_dy_xmu, counts = tensors
-    if reason := _refusal(x, (weight,), (mean, rstd, sum_dy, sum_dy_xmu), dy):
-        return reason
-    if counts.dtype != torch.int32 or counts.device != x.device or 0 in counts.shape:
-        return "arguments"
-    names = "dy", "x", "mean", "rstd", "weight", "sum_dy", "sum_dy_xmu", "counts"
-    last = has_channels_innermost(x) and has_channels_innermost(dy)
-    out = x if last else x._replace(strides=layout.contiguous(x.shape))
-    return Call(GIVEN, dict(zip(names, tensors, strict=True)), {"out": out})
+_OVERRIDES = [
+    Override(getattr(torch.ops.aten, describe.__name__).default, describe, NAME, direction)  # type: ignore[arg-type]
+    for describe, direction in [
+        (batch_norm_stats, "forward"),
+        (batch_norm_gather_stats_with_counts, "forward"),
+        (batch_norm_elemt, "forward"),
+        (batch_norm_backward_reduce, "backward"),
+        (batch_norm_backward_elemt, "backward"),
+    ]
+]

@@ -1,83 +1,120 @@
-"""The norms in plain differentiable ops, for higher derivatives and transformed gradients."""
+"""The fused norm in plain differentiable ops, for whatever must see into it: higher derivatives,
+transforms, subclasses that wrap tensors, and exporters.
+"""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .._runtime.run import Norm
+from .._activations import ACTIVATIONS, activate
+from .._planner.spec import Norm
 
-ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "silu": F.silu,
-    "relu": F.relu,
-    "relu6": F.relu6,
-    "leaky_relu": F.leaky_relu,
-    "gelu": F.gelu,
-    "hardswish": F.hardswish,
-    "mish": F.mish,
-}
+Maybe = Tensor | None
 
 
-def check_activation(activation: str | None) -> None:
-    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        raise ValueError(f"unknown activation {activation!r}: choose from {', '.join(ACTIVATIONS)}")
-
-
-def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
     """A (C,) or (N, C) tensor, shaped to broadcast against `x`."""
-    return parameter.reshape(*parameter.shape, *[1] * (x.dim() - 2))
+    return vector.reshape(*vector.shape, *[1] * (x.dim() - 2)).to(x.dtype)
 
 
-def epilogue(
-    z: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    activation: str | None,
-    negative_slope: float,
-) -> Tensor:
+def _as_sets(norm: Norm, x: Tensor) -> Tensor:
+    sets = norm.groups or x.shape[1]
+    return x.reshape(x.shape[0], sets, x.shape[1:].numel() // sets)
+
+
+def _mean(norm: Norm, sets: Tensor) -> Tensor:
+    return sets.mean((0, 2) if norm.pooled else 2, keepdim=True)
+
+
+def _moments(norm: Norm, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The centred sets, and their mean, its rounding error and their variance."""
+    sets = _as_sets(norm, x)
+    mean = _mean(norm, sets)
+    error = _mean(norm, sets - mean)
+    centred = sets - mean - error
+    return centred, mean, error, _mean(norm, centred * centred)
+
+
+def _before_activation(z: Tensor, weight: Maybe, bias: Maybe, residual: Maybe) -> Tensor:
     if weight is not None:
-        z = z * per_channel(weight, z)
+        z = z * _per_channel(weight, z)
     if bias is not None:
-        z = z + per_channel(bias, z)
-    if residual is not None:
-        z = z + residual
-    if activation == "leaky_relu":
-        return F.leaky_relu(z, negative_slope)
-    return ACTIVATIONS[activation](z) if activation else z
+        z = z + _per_channel(bias, z)
+    return z if residual is None else z + residual
 
 
-def _standardize(norm: "Norm", x: Tensor, mean: Tensor, rstd: Tensor, eps: float) -> Tensor:
-    if norm.source == "running":
-        return (x - per_channel(mean.detach(), x)) * per_channel(rstd.detach(), x)
-    sets = x.reshape(x.shape[0], norm.groups or x.shape[1], -1)
-    dims = (0, 2) if norm.pooled else (2,)
-    centred = sets - sets.mean(dims, keepdim=True)
-    return (centred * (centred.square().mean(dims, keepdim=True) + eps).rsqrt()).reshape(x.shape)
-
-
-def gradients(
-    norm: "Norm",
-    dy: Tensor,
-    inputs: Sequence[Tensor | None],
-    wanted: Sequence[bool],
-    mean: Tensor,
-    rstd: Tensor,
+def forward(
+    norm: Norm,
+    tensors: Sequence[Maybe],
+    tracks: bool,
     eps: float,
     negative_slope: float,
-) -> list[Tensor | None]:
-    """Those of x, weight, bias and residual, which `inputs` holds, differentiable in grad mode."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
-        # Fresh nodes, because the residual is usually an ancestor of x as well.
-        fresh = [None if t is None else t.to(mean.dtype, copy=True) for t in inputs]
-        x, weight, bias, residual = fresh
-        assert x is not None
-        z = _standardize(norm, x, mean, rstd, eps)
-        y = epilogue(z, weight, bias, residual, norm.activation, negative_slope)
-        targets = [t for t, want in zip(fresh, wanted, strict=True) if want and t is not None]
-        found = iter(torch.autograd.grad(y, targets, dy.to(y.dtype), create_graph=create_graph))
-    return [next(found) if want else None for want in wanted]
+    dtype: torch.dtype,
+) -> tuple[Maybe, ...]:
+    """The results of `schemas.forward`, from its tensors."""
+    given, weight, bias, running_mean, running_var, residual = tensors
+    assert given is not None
+    x, terms = given.to(torch.promote_types(given.dtype, torch.float32)), [None, None]
+    if running_mean is None or running_var is None:
+        centred, mean, error, variance = _moments(norm, x)
+        statistics = [mean, error, (variance + eps).rsqrt()]
+        if tracks:
+            count = centred.numel() // max(mean.numel(), 1)
+            terms = [t.detach().mean((0, 2)) for t in (mean, variance * count / (count - 1))]  # type: ignore[misc]
+    else:
+        mean, variance = (t.to(x.dtype)[:, None] for t in (running_mean, running_var))
+        centred, statistics = _as_sets(norm, x) - mean, [mean, (variance + eps).rsqrt()]
+    z = _before_activation((centred * statistics[-1]).reshape(x.shape), weight, bias, residual)
+    y = laid_out_like(given, activate(z, norm.activation, negative_slope).to(dtype))
+    packed = torch.stack([t.detach().reshape(norm.sets(x.shape)) for t in statistics])
+    return y, packed, *terms
+
+
+def backward(
+    norm: Norm,
+    tensors: Sequence[Maybe],
+    negative_slope: float,
+    wanted: Sequence[bool],
+) -> list[Maybe]:
+    """The gradients of `schemas.backward`, from its tensors, in the accumulation type."""
+    grad, x, weight, bias, residual, statistics = tensors
+    assert grad is not None and x is not None and statistics is not None  # noqa: PT018
+    dz, x = grad.to(statistics.dtype), x.to(statistics.dtype)
+    if norm.source == "input":  # from x again, because the saved statistics have no derivative
+        centred, _, _, variance = _moments(norm, x)
+        saved = statistics[-1].reshape(variance.shape)
+        rstd = saved * (1 + (variance - variance.detach()) * saved * saved).rsqrt()
+    else:
+        centred, rstd = _as_sets(norm, x) - statistics[0, :, None], statistics[1, :, None]
+    sets = centred * rstd
+    normalized = sets.reshape(x.shape)
+    if norm.activation:
+        z = _before_activation(normalized, weight, bias, residual)
+        dz = ACTIVATIONS[norm.activation].backward(dz, z, negative_slope)
+
+    def sum_per_channel(terms: Tensor) -> Tensor:
+        return terms.reshape(*x.shape[:2], x.shape[2:].numel()).sum(
+            2 if norm.per_sample else (0, 2)
+        )
+
+    dx = _as_sets(norm, _before_activation(dz, weight, None, None))
+    if norm.source == "input":
+        dx = dx - _mean(norm, dx) - sets * _mean(norm, dx * sets)
+    gradients = (
+        (dx * rstd).reshape(x.shape),
+        sum_per_channel(dz * normalized),
+        sum_per_channel(dz),
+        dz,
+    )
+    return [t if want else None for t, want in zip(gradients, wanted, strict=True)]
+
+
+def laid_out_like(x: Tensor, tensor: Tensor) -> Tensor:
+    """In the strides of `torch.empty_like(x)`, by ops that every transform supports."""
+    order = [dim for dim in x.dim_order() if x.shape[dim] != 1]
+    order = [dim for dim in range(x.dim()) if dim not in order] + order
+    permuted = tensor.permute(order)
+    if permuted.is_contiguous():
+        return tensor
+    return permuted.contiguous().permute([order.index(dim) for dim in range(x.dim())])

@@ -4,21 +4,33 @@ import inspect
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from .._fused.formula import ACTIVATIONS
-from .._fused.fused import Layer
+from .. import _compat
+from .._activations import ACTIVATIONS
 
 NORMS = {F.group_norm: "group_norm", F.batch_norm: "batch_norm", F.instance_norm: "instance_norm"}
-NAMED: dict[Any, str] = {function: name for name, function in ACTIVATIONS.items()}
+NAMED: dict[Any, str] = {getattr(F, name): name for name in ACTIVATIONS}
 NAMED |= dict.fromkeys([torch.relu, torch.relu_, "relu", "relu_"], "relu")
 NAMED |= {F.hardtanh: "relu6", F.leaky_relu_: "leaky_relu"}
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 ADDS, IN_PLACE_ADDS = (operator.add, torch.add, "add"), (operator.iadd, "add_")
+
+
+class Layer(NamedTuple):
+    """The arguments that are not tensors."""
+
+    op: str
+    groups: int
+    training: bool  # statistics come from the input
+    momentum: float
+    eps: float
+    activation: str | None
+    negative_slope: float
 
 
 @dataclass
@@ -115,7 +127,7 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
 
 def _storages(nodes: list[Any]) -> set[int]:
     tensors = [value(node) for node in nodes if isinstance(value(node), torch.Tensor)]
-    return {t.untyped_storage()._cdata for t in tensors if t.layout == torch.strided}
+    return {_compat.storage_id(t) for t in tensors if t.layout == torch.strided}
 
 
 def _can_move(found: Match, user: Node) -> bool:

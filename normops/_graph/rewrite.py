@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .._fused import fused
-from .._runtime.run import accumulation_type
+from .._fused import ops, route, schemas, spec
+from .._kernels.arguments import Tensors
+from .._runtime.signature import name_of
 from .patterns import ADDS, Match, match, value
 
 CONVOLUTIONS = [
@@ -41,12 +42,10 @@ def _format_of(tensor: Tensor) -> torch.memory_format | None:
 def _is_supported(found: Match) -> bool:
     x, *others = map(value, found.tensors)
     result = value(found.nodes[-1])
+    norm = spec.norm_of(*found.layer[:3], found.layer.activation, *others[:2])
     return (
-        fused.serves(x)
-        and x.numel() > 0
-        and all(isinstance(t, torch._subclasses.FakeTensor | None) for t in (x, *others, result))
-        and fused.fits(*found.layer[:3], x, *others)
-        and result.dtype in (x.dtype, accumulation_type(x.dtype))
+        route.serves(x)
+        and ops.kernels_take(norm, Tensors(x, None, None, *others), name_of(result.dtype))
         and _format_of(result) is not None
     )
 
@@ -62,7 +61,9 @@ def _is_faster(found: Match, convolves: bool) -> bool:
 
 def fused_norm(layer: tuple[Any, ...], dtype: torch.dtype, x: Tensor, *others: Any) -> Tensor:
     *parameters, residual = others
-    return fused.traced(fused.Layer(*layer), dtype, x, *parameters, fused.readable(residual, x))
+    if residual is not None and residual.dtype != x.dtype:
+        residual = residual.to(torch.promote_types(x.dtype, torch.float32))
+    return schemas.fused_norm(x, *parameters, residual, *layer, name_of(dtype))
 
 
 def in_stock_layout(y: Tensor, memory_format: torch.memory_format) -> Tensor:

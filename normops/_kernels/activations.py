@@ -32,32 +32,34 @@ def mish_gate(z):
     exp = tl.exp(z)
     grown = exp * (exp + 2)
     inverse = 1 / (grown + 2)
-    return grown * inverse, 4 * z * (exp * inverse) * ((exp + 1) * inverse)
+    return grown * inverse, z * (4 * exp * inverse) * ((exp + 1) * inverse)
 
 
 @triton.jit
 def activate(z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr):
-    if cfg.activation == "silu":
+    if cfg.math.activation == "silu":
         z *= sigmoid(z, coarse)
-    elif cfg.activation == "relu":
+    elif cfg.math.activation == "relu":
         z = tl.where(z < 0, 0.0, z)
-    elif cfg.activation == "relu6":
+    elif cfg.math.activation == "relu6":
         z = clamp(z, 0.0, 6.0)
-    elif cfg.activation == "leaky_relu":
+    elif cfg.math.activation == "leaky_relu":
         z = tl.where(z > 0, z, z * negative_slope)
-    elif cfg.activation == "gelu":
+    elif cfg.math.activation == "gelu":
         z *= normal_cdf(z)
-    elif cfg.activation == "hardswish":
+    elif cfg.math.activation == "hardswish":
         z *= clamp(z + 3, 0.0, 6.0) / 6
-    elif cfg.activation == "mish":
+    elif cfg.math.activation == "mish":
         z *= mish_gate(z)[0]
+    else:
+        tl.static_assert(cfg.math.activation is None, "unknown activation")
     return z
 
 
 @triton.jit
 def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr):
     """The gradient of `z`, given that of `activate(z)`."""
-    if cfg.activation == "silu":
+    if cfg.math.activation == "silu":
         if coarse:
             gate = sigmoid(z, coarse)
             dy *= gate + gate * (z - z * gate)
@@ -66,17 +68,19 @@ def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr
             exp = tl.exp(-tl.abs(z))
             small = exp / (1 + exp)
             dy *= tl.where(z < 0, small, 1 - small) + z * small * (1 - small)
-    elif cfg.activation == "relu":
+    elif cfg.math.activation == "relu":
         dy = tl.where(z <= 0, 0.0, dy)
-    elif cfg.activation == "relu6":
+    elif cfg.math.activation == "relu6":
         dy = tl.where((z <= 0) | (z >= 6), 0.0, dy)
-    elif cfg.activation == "leaky_relu":
+    elif cfg.math.activation == "leaky_relu":
         dy = tl.where(z > 0, dy, dy * negative_slope)
-    elif cfg.activation == "gelu":
+    elif cfg.math.activation == "gelu":
         dy *= normal_cdf(z) + z * tl.exp(-0.5 * z * z) * 0.3989422804014327
-    elif cfg.activation == "hardswish":
+    elif cfg.math.activation == "hardswish":
         dy = tl.where(z <= -3, 0.0, tl.where(z < 3, dy * (z / 3 + 0.5), dy))
-    elif cfg.activation == "mish":
+    elif cfg.math.activation == "mish":
         gate, slope = mish_gate(z)
         dy *= gate + slope
+    else:
+        tl.static_assert(False, "unknown activation")
     return dy

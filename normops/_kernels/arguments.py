@@ -1,9 +1,7 @@
-"""What the kernel is called with. The engine fills these in, so this file imports no Triton."""
+"""What the kernel is called with. The planner fills these in, so this file imports no Triton."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-Scalars = tuple[float, float, float]  # eps, momentum, negative_slope
 
 
 class Tensors(NamedTuple):
@@ -16,8 +14,8 @@ class Tensors(NamedTuple):
     bias: Any = None
     running_mean: Any = None
     running_var: Any = None
-    mean: Any = None
-    rstd: Any = None  # None beside a mean: they are packed, as `engine.calls.forward` says
+    mean: Any = None  # with `MathConfig.packed`, this holds rstd as well
+    rstd: Any = None
     out: Any = None  # y forward, dx backward
     dresidual: Any = None
     dweight: Any = None
@@ -29,6 +27,14 @@ class Tensors(NamedTuple):
     counts: Any = None
     scratch: Any = None
     counters: Any = None
+
+
+class Scalars(NamedTuple):
+    """Run-time floats."""
+
+    eps: Any = None
+    momentum: Any = None
+    negative_slope: Any = None
 
 
 class Sizes(NamedTuple):
@@ -45,15 +51,15 @@ class Sizes(NamedTuple):
     block_groups: Any
     blocks: Any
     pieces: Any
-    # Tiles are dealt in turn to chunks, along the rows and along the span, at most `steps` to each.
+    # Tiles go round robin to chunks, along the rows and along the span, at most `steps` to each.
     row_chunks: Any
     row_steps: Any
     span_chunks: Any
     span_steps: Any
     programs: Any
     parts: Any  # partials per set
-    lag: Any
-    summers: Any  # programs at the front of the grid that run `batch_sum`
+    lag: Any  # pipelined: how many jobs apply runs behind reduce
+    sum_programs: Any  # programs at the front of the grid that run `batch_sum`
     terms: Any  # per-channel terms that each sample leaves for `batch_sum`
     partials_at: Any  # where these regions of scratch start
     terms_at: Any
@@ -76,64 +82,79 @@ def reciprocal(divisor: int) -> int:
     return -(-(2**62) // divisor)
 
 
-@dataclass(frozen=True)
-class Config:
-    """Compile-time choices: each distinct value is another compiled kernel."""
+# Triton's cache key is a config's repr. So the configs have fields only: a property or a method
+# could change while a stale binary went on running.
 
-    stage: str  # "single", "reduce", "merge", "apply", "cluster", "pipelined" or "batch_sum"
+
+@dataclass(frozen=True)
+class MathConfig:
+    """What is computed."""
+
     backward: bool
-    double: bool  # accumulate in fp64
+    fp64: bool  # the accumulation type; fp32 otherwise
     # Where statistics come from: "input", "running" (frozen) or "given" (by other ranks).
     source: str = "input"
-    pooled: bool = False  # a set is a whole channel, so parameter sums need no `batch_sum`
+    pooled: bool = False  # statistics span the batch, so parameter gradients need no `batch_sum`
     per_sample: bool = False  # weight and bias are (N, C)
-    correct_mean: bool = False  # find what rounding took from the saved mean
-    split_mean: bool = False  # the saved mean is followed by what rounding took from it
-    overwrite: bool = False  # the running statistics are fresh tensors: set them
+    packed: bool = False  # `mean` is a stack of statistics that ends with rstd
+    split_mean: bool = False  # in that stack, the mean is followed by its rounding error
+    correct_mean: bool = False  # backward measures the saved mean's rounding error instead
+    overwrite: bool = False  # the running statistics are new tensors: store, do not blend
     dresidual: bool = False
+    reuse_dz: bool = False  # read dz from dresidual, where reduce left it, and skip dy
     activation: str | None = None
 
+
+@dataclass(frozen=True)
+class TileConfig:
+    """How it is tiled."""
+
     channels_last: bool = False
-    across: bool = False  # neighbouring programs differ in channels, not in chunk
-    tile_rows: int = 1
-    tile_channels: int = 1
-    tile_span: int = 1
-    tile_groups: int = 1
-    tile_parts: int = 0  # partials merged at a time; 0 where an earlier launch merged them
+    channels_inner: bool = False  # neighbouring programs differ in channels, not in chunk
+    rows: int = 1
+    channels: int = 1
+    span: int = 1
+    groups: int = 1
+    parts: int = 0  # partials merged at a time; 0 where an earlier launch merged them
     lane_rows: int = 1  # the extent that the threads cover with one vector each
     lane_span: int = 1
     vector: int = 1  # values per aligned access
-    ragged: bool = False  # spans start off the vector grid
+    ragged: bool = False  # spans do not start on vector boundaries
     straddles: bool = False  # ragged, and a vector that two spans share is stored with the first
-    row_loops: bool = False  # a chunk may have several tiles along the rows
+    row_loops: bool = False  # a job may have several tiles along the rows
     span_loops: bool = False
-    # A tile's groups: "channel" (each its affine), "even" (equal slices of the tile), "uneven", or
-    # "columns" (it pays no heed to them, and merge folds the channels' partials into groups).
+    loops: bool = False  # either of the two
+    # A tile's groups: "channel" (one each), "even" (equal slices of the tile), "uneven", or
+    # "columns" (the tile ignores groups, and merge folds the channels' partials into them).
     grouping: str = "channel"
+    weighted: bool = False  # weights differ within a set, so backward's sums must include them
     prefetch: int = 0  # how many tiles ahead to bring into L2
     sum_rows: int = 0  # the tile of `batch_sum`; 0 where this launch has none
     sum_channels: int = 0
 
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    """How it is launched."""
+
+    norm: str  # only names the kernel
+    stage: str  # "single", "cluster", "pipelined", "reduce", "merge", "apply" or "batch_sum"
+    warps: int
     nvidia: bool = False  # may use PTX
-    pdl: bool = False  # launched before the preceding kernel has ended
-    pdl_early: bool = False  # may load its inputs before that wait
+    pdl: bool = False  # programmatic dependent launch: starts before the previous kernel ends
+    pdl_early: bool = False  # may load its inputs before it waits for that kernel
     pdl_trigger: bool = False  # lets the next launch start early
 
-    @property
-    def loops(self) -> bool:
-        return self.row_loops or self.span_loops
 
-    @property
-    def merge_loops(self) -> bool:
-        """Whether a set may have more than one tile of partials."""
-        return self.stage != "cluster"
+@dataclass(frozen=True)
+class Config:
+    """Compile-time choices: each distinct value is another compiled kernel."""
 
-    @property
-    def reuse_dz(self) -> bool:
-        """Whether to take dz from dresidual, where reduce left it, and skip dy and the residual."""
-        return self.stage == "apply" and self.dresidual
+    math: MathConfig
+    tile: TileConfig
+    launch: LaunchConfig
 
-    @property
-    def weighted(self) -> bool:
-        """Whether weights differ within a set, so that backward's sums must include them."""
-        return self.grouping != "channel" and not self.pooled
+
+def kernel_name(config: Config) -> str:
+    direction = "bwd" if config.math.backward else "fwd"
+    return f"normops_{config.launch.norm}_{direction}_{config.launch.stage}"

@@ -47,7 +47,7 @@ def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
     affine, next_affine = forward.load_parameters(ptr, size, job, scalars, cfg)
     mean, rstd = forward.load_statistics(ptr, size, job, scalars, cfg)
     mean_lo = tl.zeros_like(mean)
-    if cfg.split_mean:
+    if cfg.math.split_mean:
         mean_lo = load_vector(ptr.mean, job.sets + job.set, job.has_group, 0.0, cfg)
     channel_rstd, channel_mean_lo = per_channel(rstd, size, cfg), per_channel(mean_lo, size, cfg)
     tile_params = (
@@ -64,12 +64,12 @@ def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     """A tile each of xc and dz, and the scale from xc to z."""
     mean, affine, next_affine, negative_slope = tile_params
     scale, bias = select_affine(affine, next_affine, size, job, step, cfg)
-    if cfg.correct_mean:
+    if cfg.math.correct_mean:
         centred = centre_tile(tiles[0], mean, size, job, step, cfg)  # it is summed by itself
     else:
         centred = upcast_tile(tiles[0], cfg) - mean
     dz = upcast_tile(tiles[1], cfg)
-    if cfg.activation is not None and not cfg.reuse_dz:
+    if cfg.math.activation is not None and not cfg.math.reuse_dz:
         z = centred * scale + bias
         if ptr.residual is not None:
             z += upcast_tile(tiles[2], cfg)
@@ -81,14 +81,14 @@ def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
 @triton.jit
 def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     centred, dz, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
-    if cfg.dresidual:
+    if cfg.math.dresidual:
         store_tile(ptr.dresidual, dz, size, job, step, cfg)
-    if cfg.source == "running" and ptr.out is not None:
+    if cfg.math.source == "running" and ptr.out is not None:
         # Frozen statistics make dx independent of the sums, so one pass does it all.
         store_tile(ptr.out, dz * scale, size, job, step, cfg)
     centred, dz = zero_edges(centred, size, job, step, cfg), zero_edges(dz, size, job, step, cfg)
     error = sums[2]
-    if cfg.correct_mean:
+    if cfg.math.correct_mean:
         error += thread_sum(centred, cfg)
     return sums[0] + thread_sum(dz, cfg), sums[1] + thread_sum(dz * centred, cfg), error
 
@@ -107,18 +107,18 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg), thread_sum_zeros(cfg)
     sums = reduce_loop(accumulate, sums, params.tile_params, tiles, ptr, size, job, cfg)
     sum_dz, sum_dz_xc = sum_by_channel(sums[0], sums[1])
-    if cfg.split_mean:
+    if cfg.math.split_mean:
         sum_dz_xc -= params.channel_mean_lo * sum_dz
     error = tl.zeros_like(params.mean)
-    if cfg.correct_mean:
+    if cfg.math.correct_mean:
         error = sum_by_set(sums[2], size, cfg)
-    if not cfg.pooled and (ptr.dweight is not None or ptr.dbias is not None):
+    if not cfg.math.pooled and (ptr.dweight is not None or ptr.dbias is not None):
         term, dweight = job.sample * size.terms + job.chunk, sum_dz_xc
-        if cfg.correct_mean and cfg.stage == "single":  # else batch_sum corrects it
+        if cfg.math.correct_mean and cfg.launch.stage == "single":  # else batch_sum corrects it
             dweight -= per_channel(mean_error(error, params, ptr, size, cfg), size, cfg) * sum_dz
         dweight *= params.channel_rstd
         store_terms(ptr, size, term, job.channel, sum_dz, dweight, job.has_channel)
-    if cfg.weighted:
+    if cfg.tile.weighted:
         sum_dz = tl.where(job.has_channel, sum_dz * params.weight, 0.0)
         sum_dz_xc = tl.where(job.has_channel, sum_dz_xc * params.weight, 0.0)
         sum_dz, sum_dz_xc = sum_by_group(sum_dz, sum_dz_xc, size, cfg)
@@ -128,14 +128,14 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 @triton.jit
 def merge(ptr, size, job, scalars, cfg: tl.constexpr):
     sum_dz, sum_dz_xc, error, _ = load_partials(ptr, size, job, 0, cfg)
-    if cfg.merge_loops:
-        first = cfg.tile_parts
+    if cfg.launch.stage != "cluster":  # a cluster's partials fit one tile
+        first = cfg.tile.parts
         while first < size.parts:
             more = load_partials(ptr, size, job, first, cfg)
             sum_dz, sum_dz_xc, error = sum_dz + more[0], sum_dz_xc + more[1], error + more[2]
-            first += cfg.tile_parts
+            first += cfg.tile.parts
     sum_dz, sum_dz_xc = sum_pair(sum_dz, sum_dz_xc, 1)
-    return sum_dz, sum_dz_xc, tl.sum(error, 1) if cfg.correct_mean else tl.zeros_like(sum_dz)
+    return sum_dz, sum_dz_xc, tl.sum(error, 1) if cfg.math.correct_mean else tl.zeros_like(sum_dz)
 
 
 @triton.jit
@@ -148,16 +148,16 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     else:
         sum_dz = load_vector(ptr.sum_dy, job.group, job.has_group, 0.0, cfg)
         sum_dz_xc = load_vector(ptr.sum_dy_xmu, job.group, job.has_group, 0.0, cfg)
-    if cfg.source == "given":
+    if cfg.math.source == "given":
         count = upcast(count_ranks(ptr.counts, size.parts), cfg)
 
     share = 1 / count
-    if cfg.correct_mean:
+    if cfg.math.correct_mean:
         mean_lo = mean_error(error, params, ptr, size, cfg)
         sum_dz_xc -= mean_lo * sum_dz
     slope = sum_dz_xc * share * rstd * rstd * rstd
     offset = sum_dz * share * rstd
-    if cfg.correct_mean or cfg.split_mean:
+    if cfg.math.correct_mean or cfg.math.split_mean:
         offset -= mean_lo * slope
     return slope, offset
 
@@ -166,14 +166,14 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
 def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """Store BatchNorm's parameter gradients, or the mean's error for `batch_sum`."""
     sum_dz, sum_dz_xc, error = totals
-    if cfg.pooled:
-        if cfg.correct_mean:
+    if cfg.math.pooled:
+        if cfg.math.correct_mean:
             sum_dz_xc -= mean_error(error, params, ptr, size, cfg) * sum_dz
         store_vector(ptr.dbias, job.group, sum_dz, job.has_group)
         store_vector(ptr.dweight, job.group, sum_dz_xc * params.rstd, job.has_group)
         store_vector(ptr.sum_dy, job.group, sum_dz, job.has_group)
         store_vector(ptr.sum_dy_xmu, job.group, sum_dz_xc, job.has_group)
-    elif cfg.correct_mean and cfg.stage != "single" and ptr.dweight is not None:
+    elif cfg.math.correct_mean and cfg.launch.stage != "single" and ptr.dweight is not None:
         shift = mean_error(error, params, ptr, size, cfg) * params.rstd
         tl.store(ptr.scratch + size.errors_at + job.set, shift, job.has_group)
 
@@ -183,7 +183,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     tile_params, slope, offset = given
     centred, dz, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
     dx = dz * scale
-    if cfg.source != "running":
+    if cfg.math.source != "running":
         dx -= centred * slope + offset
     store_tile(ptr.out, dx, size, job, step, cfg)
 
@@ -191,7 +191,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
 @triton.jit
 def apply(coeffs, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     slope, offset = coeffs[0], coeffs[1]
-    if not cfg.weighted:
+    if not cfg.tile.weighted:
         slope, offset = slope * params.weight, offset * params.weight
     slope, offset = broadcast_to_tile(slope, size, cfg), broadcast_to_tile(offset, size, cfg)
     apply_loop(store_dx, (params.tile_params, slope, offset), tiles, ptr, size, job, cfg)

@@ -11,26 +11,26 @@ from .scratch import term_pointers
 @triton.jit
 def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
     sample, terms = tl.cast(0, tl.int64), size.samples * size.terms
-    if cfg.per_sample:  # there is a row of programs for each sample
-        columns = tl.cdiv(size.channels, cfg.sum_channels)
+    if cfg.math.per_sample and cfg.math.backward:  # there is a row of programs for each sample
+        columns = tl.cdiv(size.channels, cfg.tile.sum_channels)
         sample, index, terms = (index // columns).to(tl.int64), index % columns, size.terms
-    channel = index * cfg.sum_channels + tl.arange(0, cfg.sum_channels)
+    channel = index * cfg.tile.sum_channels + tl.arange(0, cfg.tile.sum_channels)
     has_channel = channel < size.channels
 
     # Channels come first, so that Triton gives the mean errors the terms' register layout.
-    ROWS: tl.constexpr = cfg.sum_rows
+    ROWS: tl.constexpr = cfg.tile.sum_rows
     first = upcast(tl.zeros((channel.numel, ROWS), tl.float32), cfg)
     second, first_lost, second_lost = first, first, first
     start = 0
     while start < terms:
-        if cfg.pdl_early:
+        if cfg.launch.pdl_early:
             gdc_wait()  # inside the loop, so that hoisted address arithmetic runs before it
         term = start + tl.arange(0, ROWS)[None, :]
         pointers = term_pointers(ptr, size, sample * size.terms + term, channel[:, None])
         mask = (term < terms) & has_channel[:, None]
         first_term = tl.load(pointers, mask, other=0.0)
         second_term = tl.load(pointers + size.channels, mask, other=0.0)
-        if cfg.correct_mean and ptr.dweight is not None:
+        if cfg.math.correct_mean and ptr.dweight is not None:
             sets = (sample + fast_divmod(term, size.terms, size.inv_terms)[0]) * size.groups
             sets += fast_divmod(channel, size.width, size.inv_width)[0][:, None]
             second_term -= first_term * tl.load(
@@ -41,7 +41,7 @@ def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
         start += ROWS
     first, second = sum_pair(first, second, 1)
 
-    if cfg.backward:
+    if cfg.math.backward:
         store_vector(ptr.dbias, sample * size.channels + channel, first, has_channel)
         store_vector(ptr.dweight, sample * size.channels + channel, second, has_channel)
     else:

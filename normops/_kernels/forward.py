@@ -36,10 +36,10 @@ from .tiles import centre_tile, select_affine, store_tile, zero_edges
 @triton.jit
 def load_affine(ptr, size, job, ahead: tl.constexpr, cfg: tl.constexpr):
     """The weight and bias of each channel, or of the one `ahead` of it."""
-    index, mask = job.group if cfg.pooled else job.channel, job.has_channel
+    index, mask = job.group if cfg.math.pooled else job.channel, job.has_channel
     if ahead:
         index, mask = index + ahead, index + ahead < size.channels
-    if cfg.per_sample:
+    if cfg.math.per_sample:
         index += job.sample * size.channels
     return load_vector(ptr.weight, index, mask, 1.0, cfg), load_vector(
         ptr.bias, index, mask, 0.0, cfg
@@ -52,27 +52,29 @@ def fold_affine(affine, rstd, mean_lo, ptr, cfg: tl.constexpr):
     weight, bias = affine
     # 16-bit output would not show `mean_lo`, but sums of an activation's derivative do.
     precise: tl.constexpr = ptr.x.dtype.element_ty.primitive_bitwidth > 16
-    if cfg.source == "input" and (precise or (cfg.split_mean and cfg.activation is not None)):
+    if cfg.math.source == "input" and (
+        precise or (cfg.math.split_mean and cfg.math.activation is not None)
+    ):
         bias -= mean_lo * rstd * weight
     return as_tile_operand(rstd * weight, cfg), as_tile_operand(bias, cfg)
 
 
 @triton.jit
-def rstd_pointer(ptr, job):
-    return ptr.mean + 2 * job.sets if ptr.rstd is None else ptr.rstd
+def rstd_pointer(ptr, job, cfg: tl.constexpr):
+    return ptr.mean + (1 + cfg.math.split_mean) * job.sets if cfg.math.packed else ptr.rstd
 
 
 @triton.jit
 def load_statistics(ptr, size, job, scalars, cfg: tl.constexpr):
     """The mean and rstd of each group, where this call does not compute them."""
-    if cfg.source == "running" and ptr.running_var is not None:
+    if cfg.math.source == "running" and ptr.running_var is not None:
         mean = load_vector(ptr.running_mean, job.group, job.has_group, 0.0, cfg)
         rstd = rsqrt(
             load_vector(ptr.running_var, job.group, job.has_group, 1.0, cfg) + scalars.eps, ptr.x
         )
     else:
         mean = load_vector(ptr.mean, job.set, job.has_group, 0.0, cfg)
-        rstd = load_vector(rstd_pointer(ptr, job), job.set, job.has_group, 0.0, cfg)
+        rstd = load_vector(rstd_pointer(ptr, job, cfg), job.set, job.has_group, 0.0, cfg)
     return mean, rstd
 
 
@@ -80,7 +82,7 @@ def load_statistics(ptr, size, job, scalars, cfg: tl.constexpr):
 def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
     """Each channel's weight and bias, and the next channel's for a vector that straddles both."""
     affine = load_affine(ptr, size, job, 0, cfg)
-    return affine, load_affine(ptr, size, job, 1, cfg) if cfg.straddles else affine
+    return affine, load_affine(ptr, size, job, 1, cfg) if cfg.tile.straddles else affine
 
 
 @triton.jit
@@ -104,17 +106,17 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
         thread_sum(zero_edges(upcast_tile(tiles[0], cfg), size, job, 0, cfg), cfg), size, cfg
     )
     pivot = prevent_fma(
-        total / tl.maximum(count_within(cfg.tile_rows, cfg.tile_span, size, job, cfg), 1.0)
+        total / tl.maximum(count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg), 1.0)
     )
 
     sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg)
     centre = broadcast_to_tile(pivot, size, cfg)
     sums = reduce_loop(accumulate, sums, centre, tiles, ptr, size, job, cfg)
     linear, square = sum_pair_by_set(sums[0], sums[1], size, cfg)
-    if cfg.stage == "single":
-        count = set_size(size, cfg).broadcast_to(cfg.tile_groups)
+    if cfg.launch.stage == "single":
+        count = set_size(size, cfg).broadcast_to(cfg.tile.groups)
     else:
-        count = count_within(job.rows, job.length + cfg.vector, size, job, cfg)
+        count = count_within(job.rows, job.length + cfg.tile.vector, size, job, cfg)
     return moments(count, pivot, linear, square)
 
 
@@ -131,10 +133,10 @@ def merge_moments(count, mean, mean_lo, m2):
 @triton.jit
 def load_moments(ptr, size, job, first, scalars, cfg: tl.constexpr):
     """Partials from reduce, or else from SyncBatchNorm's ranks."""
-    if cfg.source == "input":
+    if cfg.math.source == "input":
         count, mean, mean_lo, m2 = load_partials(ptr, size, job, first, cfg)
     else:
-        rank = first + tl.arange(0, cfg.tile_parts)[None, :]
+        rank = first + tl.arange(0, cfg.tile.parts)[None, :]
         count = load_vector(ptr.counts, rank, rank < size.parts, 0.0, cfg)
         index = rank * size.groups + job.group[:, None]
         mean = load_vector(ptr.rank_mean, index, count > 0, 0.0, cfg)
@@ -146,8 +148,8 @@ def load_moments(ptr, size, job, first, scalars, cfg: tl.constexpr):
 @triton.jit
 def merge(ptr, size, job, scalars, cfg: tl.constexpr):
     count, mean, mean_lo, m2 = load_moments(ptr, size, job, 0, scalars, cfg)
-    if cfg.merge_loops:
-        first = cfg.tile_parts
+    if cfg.launch.stage != "cluster":  # a cluster's partials fit one tile
+        first = cfg.tile.parts
         while first < size.parts:
             # Chan's update in each lane. The first mean stays, and `mean_lo` collects the changes.
             more, next_mean, next_mean_lo, next_m2 = load_moments(
@@ -159,18 +161,18 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
             mean_lo += shift
             m2 += next_m2 + count * shift * delta
             count += more
-            first += cfg.tile_parts
+            first += cfg.tile.parts
     return merge_moments(count, mean, mean_lo, m2)
 
 
 @triton.jit
 def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """What apply needs of each group: its mean, its rstd and `mean_lo`."""
-    if cfg.source == "input" or cfg.stage == "merge":
+    if cfg.math.source == "input" or cfg.launch.stage == "merge":
         count, mean, mean_lo, m2 = totals
         rstd = rsqrt(m2 / tl.maximum(count, 1.0) + scalars.eps, ptr.x)
         # Far below one ulp it is noise, and constant input would not give exactly the bias.
-        noise = tl.abs(mean_lo) < tl.abs(mean) * (2.0**-63 if cfg.double else 2.0**-34)
+        noise = tl.abs(mean_lo) < tl.abs(mean) * (2.0**-63 if cfg.math.fp64 else 2.0**-34)
         mean_lo = tl.where(noise, 0.0, mean_lo)
     else:
         mean, rstd = load_statistics(ptr, size, job, scalars, cfg)
@@ -179,21 +181,21 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
 
 
 @triton.jit
-def save_statistics(coeffs, mask, ptr, job):
+def save_statistics(coeffs, mask, ptr, job, cfg: tl.constexpr):
     store_vector(ptr.mean, job.set, coeffs[0], mask)
-    store_vector(rstd_pointer(ptr, job), job.set, coeffs[1], mask)
+    store_vector(rstd_pointer(ptr, job, cfg), job.set, coeffs[1], mask)
 
 
 @triton.jit
 def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """Save the statistics, and update the running ones or leave their terms for `batch_sum`."""
     mean = totals[1]
-    save_statistics(coeffs, job.has_group, ptr, job)
-    if cfg.split_mean:
+    save_statistics(coeffs, job.has_group, ptr, job, cfg)
+    if cfg.math.split_mean:
         store_vector(ptr.mean, job.sets + job.set, coeffs[2], job.has_group)
     if ptr.running_mean is not None:
         unbiased = totals[3] / (totals[0] - 1)
-        if cfg.pooled:
+        if cfg.math.pooled:
             update_running(ptr.running_mean, job.group, mean, job.has_group, scalars.momentum, cfg)
             update_running(
                 ptr.running_var, job.group, unbiased, job.has_group, scalars.momentum, cfg
@@ -216,8 +218,8 @@ def normalize(params, tiles, ptr, size, job, step, cfg: tl.constexpr):
 
 @triton.jit
 def apply(coeffs, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
-    if cfg.source == "running":
-        save_statistics(coeffs, tl.where(job.has_group, job.part, 1) == 0, ptr, job)
+    if cfg.math.source == "running":
+        save_statistics(coeffs, tl.where(job.has_group, job.part, 1) == 0, ptr, job, cfg)
     mean = broadcast_to_tile(coeffs[0], size, cfg)
     rstd, mean_lo = per_channel(coeffs[1], size, cfg), per_channel(coeffs[2], size, cfg)
     affine, next_affine = (

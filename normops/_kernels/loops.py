@@ -11,8 +11,10 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
     """A tile each of x, dy and the residual. The compiler drops the loads that go unused."""
     x = load_tile(ptr.x, size, job, step, last_use, cfg)
     dy, residual = x, x
-    if cfg.backward:
-        dy = load_tile(ptr.dresidual if cfg.reuse_dz else ptr.dy, size, job, step, last_use, cfg)
+    if cfg.math.backward:
+        dy = load_tile(
+            ptr.dresidual if cfg.math.reuse_dz else ptr.dy, size, job, step, last_use, cfg
+        )
     if ptr.residual is not None:
         residual = load_tile(ptr.residual, size, job, step, last_use, cfg)
     return x, dy, residual
@@ -21,20 +23,20 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
 @triton.jit
 def prefetch(ptr, size, job, step, cfg: tl.constexpr):
     prefetch_tile(ptr.x, size, job, step, cfg)
-    if cfg.backward:
-        prefetch_tile(ptr.dresidual if cfg.reuse_dz else ptr.dy, size, job, step, cfg)
+    if cfg.math.backward:
+        prefetch_tile(ptr.dresidual if cfg.math.reuse_dz else ptr.dy, size, job, step, cfg)
 
 
 @triton.jit
 def reduce_loop(body: tl.constexpr, sums, params, tiles, ptr, size, job, cfg: tl.constexpr):
     """Fold `body` over the job, given its first tiles."""
     sums = body(sums, params, tiles, ptr, size, job, 0, cfg)
-    if cfg.loops:
+    if cfg.tile.loops:
         step = 1
         while step < job.steps:
             tiles_now = load_tiles(ptr, size, job, step, False, cfg)
-            if cfg.prefetch > 0:
-                prefetch(ptr, size, job, step + cfg.prefetch, cfg)
+            if cfg.tile.prefetch > 0:
+                prefetch(ptr, size, job, step + cfg.tile.prefetch, cfg)
             sums = body(sums, params, tiles_now, ptr, size, job, step, cfg)
             step += 1
     return sums
@@ -45,15 +47,15 @@ def apply_loop(body: tl.constexpr, params, tiles, ptr, size, job, cfg: tl.conste
     """Run `body` over the job, given its last tiles: what was read last is likeliest cached."""
     # A ragged store ends in a branch. Given two copies of it, LLVM merges them into a loop with
     # two entries, and ptxas 12.8 then lets diverged warps through barriers. So it gets one copy.
-    PEELED: tl.constexpr = not (cfg.ragged and cfg.loops)
+    PEELED: tl.constexpr = not (cfg.tile.ragged and cfg.tile.loops)
     if PEELED:
         body(params, tiles, ptr, size, job, job.steps - 1, cfg)
-    if cfg.loops:
+    if cfg.tile.loops:
         step = job.steps - (2 if PEELED else 1)
         while step >= 0:
             tiles_now = load_tiles(ptr, size, job, step, True, cfg)
-            if cfg.prefetch > 0 and cfg.stage == "apply":
-                prefetch(ptr, size, job, step - cfg.prefetch, cfg)
+            if cfg.tile.prefetch > 0 and cfg.launch.stage == "apply":
+                prefetch(ptr, size, job, step - cfg.tile.prefetch, cfg)
             body(params, tiles_now, ptr, size, job, step, cfg)
             step -= 1
 
@@ -62,7 +64,7 @@ def apply_loop(body: tl.constexpr, params, tiles, ptr, size, job, cfg: tl.conste
 def load_first_tiles(ptr, size, job, cfg: tl.constexpr):
     """The first tiles, asked for early so that they arrive while the parameters load."""
     tiles = load_tiles(ptr, size, job, 0, False, cfg)
-    for ahead in tl.static_range(1, cfg.prefetch + 1):
+    for ahead in tl.static_range(1, cfg.tile.prefetch + 1):
         prefetch(ptr, size, job, ahead, cfg)
     return tiles
 
@@ -70,7 +72,7 @@ def load_first_tiles(ptr, size, job, cfg: tl.constexpr):
 @triton.jit
 def load_last_tiles(ptr, size, job, cfg: tl.constexpr):
     tiles = load_tiles(ptr, size, job, job.steps - 1, True, cfg)
-    if cfg.stage == "apply":
-        for ahead in tl.static_range(1, cfg.prefetch + 1):
+    if cfg.launch.stage == "apply":
+        for ahead in tl.static_range(1, cfg.tile.prefetch + 1):
             prefetch(ptr, size, job, job.steps - 1 - ahead, cfg)
     return tiles

@@ -8,13 +8,13 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def upcast(value, cfg: tl.constexpr):
-    return tl.cast(value, tl.float64 if cfg.double else tl.float32)
+    return tl.cast(value, tl.float64 if cfg.math.fp64 else tl.float32)
 
 
 @triton.jit
 def upcast_tile(tile, cfg: tl.constexpr):
     """`upcast` for a tile: two instructions for a pair of bf16, where the compiler's has three."""
-    if cfg.nvidia and tile.dtype == tl.bfloat16 and cfg.vector > 1:
+    if cfg.launch.nvidia and tile.dtype == tl.bfloat16 and cfg.tile.vector > 1:
         tile = tl.inline_asm_elementwise(
             "{ .reg .b32 two; mov.b32 two, $2; shl.b32 $0, two, 16; and.b32 $1, two, -65536; }",
             "=r,=r,r", [tile], tl.float32, is_pure=True, pack=2,
@@ -25,7 +25,7 @@ def upcast_tile(tile, cfg: tl.constexpr):
 @triton.jit
 def constant(value, cfg: tl.constexpr):
     """A float argument in the accumulation type. The interpreter passes it as a Python float."""
-    return tl.full((), value, tl.float64 if cfg.double else tl.float32)
+    return tl.full((), value, tl.float64 if cfg.math.fp64 else tl.float32)
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def store_vector(pointer, index, value, mask):
 @triton.jit
 def update_running(pointer, index, value, mask, momentum, cfg: tl.constexpr):
     """Move a running statistic towards `value`."""
-    if cfg.overwrite:
+    if cfg.math.overwrite:
         store_vector(pointer, index, value, mask)
     else:
         old = load_vector(pointer, index, mask, 0.0, cfg)

@@ -21,7 +21,7 @@ def load_planes(pointers, stride, mask, cfg: tl.constexpr):
     """Where there are fewer than four values, the compiler drops the other loads."""
     # Within one launch, L1 may hold a line from before another program wrote it. Only then is it
     # bypassed, because programs that all ask L2 for the same line queue up.
-    cache: tl.constexpr = ".cg" if cfg.stage == "pipelined" else ""
+    cache: tl.constexpr = ".cg" if cfg.launch.stage == "pipelined" else ""
     return (
         tl.load(pointers, mask, other=0.0, cache_modifier=cache),
         tl.load(pointers + stride, mask, other=0.0, cache_modifier=cache),
@@ -44,7 +44,7 @@ def store_partial(ptr, size, job, partial):
 @triton.jit
 def load_partials(ptr, size, job, first, cfg: tl.constexpr):
     """[tile_groups, tile_parts] partials from part `first` on; zeros past the last."""
-    part = first + tl.arange(0, cfg.tile_parts)[None, :]
+    part = first + tl.arange(0, cfg.tile.parts)[None, :]
     pointers = partials(ptr, size) + job.set[:, None] * size.parts + part
     mask = job.has_group[:, None] & (part < size.parts)
     return load_planes(pointers, job.sets * size.parts, mask, cfg)

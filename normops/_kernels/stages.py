@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from . import backward, forward
-from .arguments import Sizes
+from .arguments import Config, Scalars, Sizes, kernel_name
 from .batch_sum import batch_sum
 from .loops import load_first_tiles, load_last_tiles
 from .numeric import constant
@@ -26,18 +26,12 @@ class Steps(NamedTuple):
     apply: Any
 
 
-class Scalars(NamedTuple):
-    eps: Any
-    momentum: Any
-    negative_slope: Any
-
-
 @triton.jit
 def wait_for_previous_launch(cfg: tl.constexpr):
     """A call's first launch waits before it triggers, so later ones may load the inputs early."""
-    if cfg.pdl and not cfg.pdl_early:
+    if cfg.launch.pdl and not cfg.launch.pdl_early:
         gdc_wait()
-    if cfg.pdl_trigger:
+    if cfg.launch.pdl_trigger:
         gdc_launch_dependents()
 
 
@@ -46,7 +40,7 @@ def start_job(index, size, cfg: tl.constexpr):
     """Compute addresses while the previous launch drains, and only then wait for it."""
     job = locate(index, size, cfg)
     # An origin is never negative. Without the test, ptxas would put the wait before all the rest.
-    if cfg.stage != "pipelined" and job.origin >= 0:
+    if cfg.launch.stage != "pipelined" and job.origin >= 0:
         wait_for_previous_launch(cfg)
     return job
 
@@ -60,8 +54,8 @@ def single(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     totals = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
     coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
     steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
-    if ptr.out is not None and cfg.source == "input":
-        if cfg.loops:
+    if ptr.out is not None and cfg.math.source == "input":
+        if cfg.tile.loops:
             tiles = load_last_tiles(ptr, size, job, cfg)
         steps.apply(coeffs, params, tiles, ptr, size, job, scalars, cfg)
 
@@ -84,7 +78,7 @@ def cluster(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     params = steps.load_parameters(ptr, size, job, scalars, cfg)
     store_partial(ptr, size, job, steps.reduce(params, tiles, ptr, size, job, scalars, cfg))
     cluster_barrier("barrier.cluster.arrive.release;")
-    if cfg.loops:
+    if cfg.tile.loops:
         tiles = load_last_tiles(ptr, size, job, cfg)
     cluster_barrier("barrier.cluster.wait.acquire;")
     merge_and_apply(steps, params, tiles, ptr, size, job, scalars, cfg)
@@ -102,7 +96,7 @@ def reduce(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     params = steps.load_parameters(ptr, size, job, scalars, cfg)
     partial = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
     store_partial(ptr, size, job, partial)
-    if cfg.stage == "pipelined":
+    if cfg.launch.stage == "pipelined":
         # One thread does the release, so every thread's stores must come before it.
         tl.debug_barrier()
         tl.atomic_add(ptr.counters + 1 + job.block, 1, sem="release")
@@ -112,7 +106,7 @@ def reduce(index, steps, ptr, size, scalars, cfg: tl.constexpr):
 def merge(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     job = start_job(index, size, cfg)
     params = steps.load_parameters(ptr, size, job, scalars, cfg)
-    if cfg.pdl_early:
+    if cfg.launch.pdl_early:
         gdc_wait()
     totals = steps.merge(ptr, size, job, scalars, cfg)
     coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
@@ -124,20 +118,20 @@ def merge(index, steps, ptr, size, scalars, cfg: tl.constexpr):
 @triton.jit
 def apply(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     job = start_job(index, size, cfg)
-    if cfg.pdl_early and cfg.reuse_dz:
+    if cfg.launch.pdl_early and cfg.math.reuse_dz:
         gdc_wait()  # what reduce writes cannot be fetched early
     tiles = load_last_tiles(ptr, size, job, cfg)
     params = steps.load_parameters(ptr, size, job, scalars, cfg)
-    if cfg.pdl_early:
+    if cfg.launch.pdl_early:
         gdc_wait()
-    if cfg.stage == "pipelined":
+    if cfg.launch.stage == "pipelined":
         while tl.atomic_add(ptr.counters + 1 + job.block, 0, sem="acquire") < size.parts:
             pass
         tl.debug_barrier()
-    if cfg.tile_parts > 0:
+    if cfg.tile.parts > 0:
         merge_and_apply(steps, params, tiles, ptr, size, job, scalars, cfg)
     else:
-        if cfg.source == "input":
+        if cfg.math.source == "input":
             coeffs = load_coefficients(ptr, size, job, cfg)
         else:
             coeffs = steps.coefficients(None, params, ptr, size, job, scalars, cfg)
@@ -161,43 +155,50 @@ def pipelined(steps, ptr, size, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def run_stage(index, steps, ptr, size, scalars, cfg: tl.constexpr):
-    if cfg.stage == "single":
+    if cfg.launch.stage == "single":
         single(index, steps, ptr, size, scalars, cfg)
-    elif cfg.stage == "cluster":
+    elif cfg.launch.stage == "cluster":
         cluster(index, steps, ptr, size, scalars, cfg)
-    elif cfg.stage == "reduce":
+    elif cfg.launch.stage == "reduce":
         reduce(index, steps, ptr, size, scalars, cfg)
-    elif cfg.stage == "merge":
+    elif cfg.launch.stage == "merge":
         merge(index, steps, ptr, size, scalars, cfg)
-    elif cfg.stage == "apply":
+    elif cfg.launch.stage == "apply":
         # Backwards, because the end of the tensor is what reduce left in L2.
         apply(size.programs - 1 - index, steps, ptr, size, scalars, cfg)
-    elif cfg.stage == "pipelined":
+    elif cfg.launch.stage == "pipelined":
         pipelined(steps, ptr, size, scalars, cfg)
+    else:
+        tl.static_assert(cfg.launch.stage == "batch_sum", "unknown stage")
+
+
+def _name(specialization: Any) -> str:
+    (config,) = (value for value in specialization.constants.values() if isinstance(value, Config))
+    return kernel_name(config)
 
 
 # The sizes are spelled out because Triton would specialize on the values inside a tuple.
-@triton.jit(do_not_specialize=Sizes._fields)
+@triton.jit(do_not_specialize=Sizes._fields, repr=_name)
 def normops_kernel(
     ptr,
     eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
     samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
-    row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, summers, terms,
+    row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
     partials_at, terms_at, errors_at,
     inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     cfg: tl.constexpr,
 ):  # fmt: skip
     size = Sizes(
         samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
-        row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, summers, terms,
+        row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
         partials_at, terms_at, errors_at,
         inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     )  # fmt: skip
     scalars = Scalars(constant(eps, cfg), constant(momentum, cfg), constant(negative_slope, cfg))
-    index = tl.program_id(0) - summers
-    if cfg.sum_rows > 0 and index < 0:
-        batch_sum(index + summers, ptr, size, scalars, cfg)
-    elif cfg.backward:
+    index = tl.program_id(0) - sum_programs
+    if cfg.tile.sum_rows > 0 and index < 0:
+        batch_sum(index + sum_programs, ptr, size, scalars, cfg)
+    elif cfg.math.backward:
         run_stage(index, Steps(
             backward.load_parameters, backward.reduce, backward.merge,
             backward.coefficients, backward.store_per_set, backward.apply,
@@ -207,3 +208,9 @@ def normops_kernel(
             forward.load_parameters, forward.reduce, forward.merge,
             forward.coefficients, forward.store_per_set, forward.apply,
         ), ptr, size, scalars, cfg)  # fmt: skip
+
+
+@triton.jit
+def empty_kernel():
+    """Compiled to find out whether Triton works at all."""
+    pass

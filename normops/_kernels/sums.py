@@ -9,23 +9,23 @@ from .numeric import fast_divmod, sum_pair, upcast
 @triton.jit
 def thread_sum(tile, cfg: tl.constexpr):
     """Add up the values of a channel that one thread holds, which needs no communication."""
-    ROWS: tl.constexpr = cfg.lane_rows
-    CHANNELS: tl.constexpr = cfg.tile_channels
-    SPAN: tl.constexpr = cfg.lane_span
-    if cfg.tile_rows > ROWS:
-        tile = tl.sum(tile.reshape(cfg.tile_rows // ROWS, ROWS, CHANNELS, cfg.tile_span), 0)
-    if cfg.tile_span > SPAN:
-        tile = tl.sum(tile.reshape(ROWS, CHANNELS, cfg.tile_span // SPAN, SPAN), 2)
-    if not cfg.channels_last and cfg.vector > 1:
-        tile = tl.sum(tile.reshape(ROWS, CHANNELS, SPAN // cfg.vector, cfg.vector), 3)
+    ROWS: tl.constexpr = cfg.tile.lane_rows
+    CHANNELS: tl.constexpr = cfg.tile.channels
+    SPAN: tl.constexpr = cfg.tile.lane_span
+    if cfg.tile.rows > ROWS:
+        tile = tl.sum(tile.reshape(cfg.tile.rows // ROWS, ROWS, CHANNELS, cfg.tile.span), 0)
+    if cfg.tile.span > SPAN:
+        tile = tl.sum(tile.reshape(ROWS, CHANNELS, cfg.tile.span // SPAN, SPAN), 2)
+    if not cfg.tile.channels_last and cfg.tile.vector > 1:
+        tile = tl.sum(tile.reshape(ROWS, CHANNELS, SPAN // cfg.tile.vector, cfg.tile.vector), 3)
     return tile
 
 
 @triton.jit
 def thread_sum_zeros(cfg: tl.constexpr):
-    ROWS: tl.constexpr = cfg.lane_rows
-    CHANNELS: tl.constexpr = cfg.tile_channels
-    SPAN: tl.constexpr = 1 if cfg.channels_last else cfg.lane_span // cfg.vector
+    ROWS: tl.constexpr = cfg.tile.lane_rows
+    CHANNELS: tl.constexpr = cfg.tile.channels
+    SPAN: tl.constexpr = 1 if cfg.tile.channels_last else cfg.tile.lane_span // cfg.tile.vector
     return upcast(tl.zeros((ROWS, CHANNELS, SPAN), tl.float32), cfg)
 
 
@@ -38,19 +38,19 @@ def sum_by_channel(first, second):
 @triton.jit
 def sum_by_group(first, second, size, cfg: tl.constexpr):
     """Sum two per-channel vectors per group. Lanes past the job's channels must be zero."""
-    if cfg.grouping == "uneven":
+    if cfg.tile.grouping == "uneven":
         # Each group's channels are gathered into a row. Twice the even width is enough for any.
-        member = tl.arange(0, 2 * cfg.tile_channels // cfg.tile_groups)[None, :]
-        channel = tl.arange(0, cfg.tile_groups)[:, None] * size.width + member
-        present = (member < size.width) & (channel < cfg.tile_channels)
+        member = tl.arange(0, 2 * cfg.tile.channels // cfg.tile.groups)[None, :]
+        channel = tl.arange(0, cfg.tile.groups)[:, None] * size.width + member
+        present = (member < size.width) & (channel < cfg.tile.channels)
         channel = tl.where(present, channel, 0).reshape(channel.numel)
         first = tl.where(present, tl.gather(first, channel, 0).reshape(present.shape), 0.0)
         second = tl.where(present, tl.gather(second, channel, 0).reshape(present.shape), 0.0)
         first, second = sum_pair(first, second, 1)
-    elif cfg.grouping == "even":
-        WIDTH: tl.constexpr = cfg.tile_channels // cfg.tile_groups
-        first = first.reshape(cfg.tile_groups, WIDTH)
-        second = second.reshape(cfg.tile_groups, WIDTH)
+    elif cfg.tile.grouping == "even":
+        WIDTH: tl.constexpr = cfg.tile.channels // cfg.tile.groups
+        first = first.reshape(cfg.tile.groups, WIDTH)
+        second = second.reshape(cfg.tile.groups, WIDTH)
         first, second = sum_pair(first, second, 1)
     return first, second
 
@@ -58,7 +58,7 @@ def sum_by_group(first, second, size, cfg: tl.constexpr):
 @triton.jit
 def sum_by_set(tile, size, cfg: tl.constexpr):
     """Sum a result of `thread_sum` per group."""
-    if cfg.tile_groups == 1:
+    if cfg.tile.groups == 1:
         # As one flat sum, each thread adds its own values before any shuffle.
         total = tl.sum(tile.reshape(1, tile.numel), 1)
     else:
@@ -70,7 +70,7 @@ def sum_by_set(tile, size, cfg: tl.constexpr):
 @triton.jit
 def sum_pair_by_set(first, second, size, cfg: tl.constexpr):
     """`sum_by_set` of two tiles, sharing their barriers."""
-    if cfg.tile_groups == 1:
+    if cfg.tile.groups == 1:
         first, second = sum_pair(first.reshape(1, first.numel), second.reshape(1, first.numel), 1)
     else:
         first, second = sum_by_channel(first, second)
@@ -81,14 +81,14 @@ def sum_pair_by_set(first, second, size, cfg: tl.constexpr):
 @triton.jit
 def per_channel(value, size, cfg: tl.constexpr):
     """Give each channel its group's value."""
-    if cfg.tile_groups == 1:
-        value = tl.sum(value, 0).broadcast_to(cfg.tile_channels)
-    elif cfg.grouping == "uneven":
-        group, _ = fast_divmod(tl.arange(0, cfg.tile_channels), size.width, size.inv_width)
-        value = tl.gather(value, tl.minimum(group, cfg.tile_groups - 1), 0)
-    elif cfg.grouping == "even":
-        WIDTH: tl.constexpr = cfg.tile_channels // cfg.tile_groups
-        value = value[:, None].broadcast_to(cfg.tile_groups, WIDTH).reshape(cfg.tile_channels)
+    if cfg.tile.groups == 1:
+        value = tl.sum(value, 0).broadcast_to(cfg.tile.channels)
+    elif cfg.tile.grouping == "uneven":
+        group, _ = fast_divmod(tl.arange(0, cfg.tile.channels), size.width, size.inv_width)
+        value = tl.gather(value, tl.minimum(group, cfg.tile.groups - 1), 0)
+    elif cfg.tile.grouping == "even":
+        WIDTH: tl.constexpr = cfg.tile.channels // cfg.tile.groups
+        value = value[:, None].broadcast_to(cfg.tile.groups, WIDTH).reshape(cfg.tile.channels)
     return value
 
 
@@ -99,7 +99,7 @@ def as_tile_operand(value, cfg: tl.constexpr):
     A lone value becomes a scalar. As a tensor it has a layout, which Triton may convert to the
     tile's only after the broadcast, through shared memory.
     """
-    return tl.sum(value, 0) if cfg.tile_channels == 1 else value[None, :, None]
+    return tl.sum(value, 0) if cfg.tile.channels == 1 else value[None, :, None]
 
 
 @triton.jit
@@ -112,8 +112,8 @@ def count_within(rows, span, size, job, cfg: tl.constexpr):
     """How many values each group has in the first `rows` by `span` of a job."""
     count = upcast(tl.minimum(job.rows, rows), cfg)
     count *= upcast(tl.minimum(job.end, span) - job.begin, cfg)
-    if cfg.ragged:
-        count = tl.where(job.has_channel, count.reshape(cfg.tile_channels), 0.0)
+    if cfg.tile.ragged:
+        count = tl.where(job.has_channel, count.reshape(cfg.tile.channels), 0.0)
         count, _ = sum_by_group(count, count, size, cfg)
     else:
         count = tl.where(job.has_group, count * upcast(job.group_channels, cfg), 0.0)

@@ -44,13 +44,13 @@ class Job(NamedTuple):
 @triton.jit
 def round_down(value, cfg: tl.constexpr):
     """On a value that is already a multiple, this only tells the compiler so."""
-    BITS: tl.constexpr = cfg.vector.bit_length() - 1
+    BITS: tl.constexpr = cfg.tile.vector.bit_length() - 1
     return value >> BITS << BITS
 
 
 @triton.jit
 def round_up(value, cfg: tl.constexpr):
-    return round_down(value + (cfg.vector - 1), cfg)
+    return round_down(value + (cfg.tile.vector - 1), cfg)
 
 
 @triton.jit
@@ -73,16 +73,16 @@ def round_robin(chunk, chunks, most_steps, reach, TILE: tl.constexpr):
 def unravel(index, size, cfg: tl.constexpr):
     """A program's sample, block, piece, chunk of the rows and chunk of the span."""
     piece, row_chunk, span_chunk = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
-    if cfg.stage == "single" or cfg.stage == "merge":
+    if cfg.launch.stage == "single" or cfg.launch.stage == "merge":
         index, block = fast_divmod(index, size.blocks, size.inv_blocks)
     else:
-        if cfg.across:
+        if cfg.tile.channels_inner:
             index, piece = fast_divmod(index, size.pieces, size.inv_pieces)
             index, block = fast_divmod(index, size.blocks, size.inv_blocks)
-        if not cfg.channels_last:
+        if not cfg.tile.channels_last:
             index, span_chunk = fast_divmod(index, size.span_chunks, size.inv_span_chunks)
         index, row_chunk = fast_divmod(index, size.row_chunks, size.inv_row_chunks)
-        if not cfg.across:
+        if not cfg.tile.channels_inner:
             index, piece = fast_divmod(index, size.pieces, size.inv_pieces)
             index, block = fast_divmod(index, size.blocks, size.inv_blocks)
     return index.to(tl.int64), block, piece, row_chunk, span_chunk
@@ -91,66 +91,66 @@ def unravel(index, size, cfg: tl.constexpr):
 @triton.jit
 def locate(index, size, cfg: tl.constexpr):
     sample, block, piece, row_chunk, span_chunk = unravel(index, size, cfg)
-    chunk, channel = row_chunk * size.span_chunks + span_chunk, tl.arange(0, cfg.tile_channels)
+    chunk, channel = row_chunk * size.span_chunks + span_chunk, tl.arange(0, cfg.tile.channels)
     all_groups = size.groups
-    if cfg.grouping == "columns":
-        first_channel = block * cfg.tile_channels
+    if cfg.tile.grouping == "columns":
+        first_channel = block * cfg.tile.channels
         channels, group_channels = round_down(size.channels, cfg) - first_channel, 1
         group, piece = fast_divmod(first_channel + channel, size.width, size.inv_width)
         has_group = channel < channels
     else:
         first_group = block * size.block_groups
         groups = tl.minimum(size.block_groups, size.groups - first_group)
-        first_channel = first_group * size.width + piece * cfg.tile_channels
-        channels = groups * size.width - piece * cfg.tile_channels
-        if cfg.channels_last:
+        first_channel = first_group * size.width + piece * cfg.tile.channels
+        channels = groups * size.width - piece * cfg.tile.channels
+        if cfg.tile.channels_last:
             first_channel, channels = round_down(first_channel, cfg), round_down(channels, cfg)
-            if cfg.grouping == "channel":
+            if cfg.tile.grouping == "channel":
                 # Knowing this, the compiler loads statistics in vectors too.
                 first_group, groups, all_groups = (
                     first_channel,
                     channels,
                     round_down(all_groups, cfg),
                 )
-        group_channels = tl.minimum(tl.minimum(channels, size.width), cfg.tile_channels)
-        group = first_group + tl.arange(0, cfg.tile_groups)
-        has_group = tl.arange(0, cfg.tile_groups) < groups
+        group_channels = tl.minimum(tl.minimum(channels, size.width), cfg.tile.channels)
+        group = first_group + tl.arange(0, cfg.tile.groups)
+        has_group = tl.arange(0, cfg.tile.groups) < groups
 
     row_steps, last_row = round_robin(
-        row_chunk, size.row_chunks, size.row_steps, size.rows, cfg.tile_rows
+        row_chunk, size.row_chunks, size.row_steps, size.rows, cfg.tile.rows
     )
     row_stride = stride_of_rows(size, cfg)
-    origin = (sample * size.rows + row_chunk.to(tl.int64) * cfg.tile_rows) * row_stride
-    offsets = tl.arange(0, cfg.tile_rows)[:, None, None] * row_stride.to(tl.int32)
-    if cfg.channels_last:
+    origin = (sample * size.rows + row_chunk.to(tl.int64) * cfg.tile.rows) * row_stride
+    offsets = tl.arange(0, cfg.tile.rows)[:, None, None] * row_stride.to(tl.int32)
+    if cfg.tile.channels_last:
         origin += first_channel
         offsets += channel[None, :, None]
         length, begin, end, starts_span, span_steps = 1, 0, 1, True, 1
     else:
-        reach = size.span.to(tl.int64) + (cfg.vector - 1 if cfg.ragged else 0)
+        reach = size.span.to(tl.int64) + (cfg.tile.vector - 1 if cfg.tile.ragged else 0)
         span_steps, last = round_robin(
-            span_chunk, size.span_chunks, size.span_steps, reach, cfg.tile_span
+            span_chunk, size.span_chunks, size.span_steps, reach, cfg.tile.span
         )
-        full, left = (span_steps - 1) * cfg.tile_span, size.span - last
+        full, left = (span_steps - 1) * cfg.tile.span, size.span - last
         # A window's last tile may lie past the span, which then ends in the tile before. That one
         # is this job's only if it has them all.
-        least = tl.where(size.span_chunks == 1, -cfg.vector, 0) if cfg.ragged else 0
-        length, starts_span = full + clip(left, cfg.tile_span, least), span_chunk == 0
-        origin += first_channel.to(tl.int64) * size.span + span_chunk.to(tl.int64) * cfg.tile_span
+        least = tl.where(size.span_chunks == 1, -cfg.tile.vector, 0) if cfg.tile.ragged else 0
+        length, starts_span = full + clip(left, cfg.tile.span, least), span_chunk == 0
+        origin += first_channel.to(tl.int64) * size.span + span_chunk.to(tl.int64) * cfg.tile.span
         start = channel[None, :, None] * size.span.to(tl.int32)
-        if cfg.ragged:
+        if cfg.tile.ragged:
             # Each span is read through a window that starts on the vector boundary before it.
             # Channels a vector apart have the same misalignment, so they can share a mask.
-            start += origin.to(tl.int32) & (cfg.vector - 1)
-            head = (channel & (cfg.vector - 1))[None, :, None] * size.span.to(tl.int32)
-            head = (head + origin.to(tl.int32)) & (cfg.vector - 1)
+            start += origin.to(tl.int32) & (cfg.tile.vector - 1)
+            head = (channel & (cfg.tile.vector - 1))[None, :, None] * size.span.to(tl.int32)
+            head = (head + origin.to(tl.int32)) & (cfg.tile.vector - 1)
             begin, end = (
                 tl.where(starts_span, head, 0),
-                full + clip(left + head, cfg.tile_span, least),
+                full + clip(left + head, cfg.tile.span, least),
             )
         else:
             begin, end = 0, round_down(length, cfg)
-        offsets += round_down(start, cfg) + tl.arange(0, cfg.tile_span)[None, None, :]
+        offsets += round_down(start, cfg) + tl.arange(0, cfg.tile.span)[None, None, :]
 
     return Job(
         sample,
@@ -166,45 +166,45 @@ def locate(index, size, cfg: tl.constexpr):
         group_channels,
         origin,
         offsets,
-        (row_steps - 1) * cfg.tile_rows + clip(size.rows - last_row, cfg.tile_rows),
+        (row_steps - 1) * cfg.tile.rows + clip(size.rows - last_row, cfg.tile.rows),
         length,
         begin,
         end,
         starts_span,
         span_steps,
-        row_steps * span_steps if cfg.loops else 1,
+        row_steps * span_steps if cfg.tile.loops else 1,
     )
 
 
 @triton.jit
 def stride_of_rows(size, cfg: tl.constexpr):
     stride = size.channels.to(tl.int64)
-    return round_down(stride if cfg.channels_last else stride * size.span, cfg)
+    return round_down(stride if cfg.tile.channels_last else stride * size.span, cfg)
 
 
 @triton.jit
 def tile_position(size, job, step, cfg: tl.constexpr):
     """Tile `step` of a job: its origin, the rows and channels in it, and its first lane."""
-    if not cfg.loops:
+    if not cfg.tile.loops:
         row, lane = 0, 0
-    elif cfg.row_loops and cfg.span_loops:
+    elif cfg.tile.row_loops and cfg.tile.span_loops:
         # A job's steps are few enough for fp32 to divide exactly.
         row = ((step + 0.5) * (1.0 / job.span_steps)).to(tl.int32)
-        row, lane = row * cfg.tile_rows, (step - row * job.span_steps) * cfg.tile_span
-    elif cfg.row_loops:
-        row, lane = step * cfg.tile_rows, 0
+        row, lane = row * cfg.tile.rows, (step - row * job.span_steps) * cfg.tile.span
+    elif cfg.tile.row_loops:
+        row, lane = step * cfg.tile.rows, 0
     else:
-        row, lane = 0, step * cfg.tile_span
+        row, lane = 0, step * cfg.tile.span
     origin = job.origin + row * (size.row_chunks * stride_of_rows(size, cfg))
     origin += lane * size.span_chunks.to(tl.int64)
-    has_row = tl.arange(0, cfg.tile_rows) < job.rows - row
+    has_row = tl.arange(0, cfg.tile.rows) < job.rows - row
     return round_down(origin, cfg), has_row[:, None, None] & job.has_channel[None, :, None], lane
 
 
 @triton.jit
 def between(first_lane, begin, end, cfg: tl.constexpr):
-    lane = first_lane + tl.arange(0, cfg.tile_span)[None, None, :]
-    return (lane >= begin) & (lane < end) if cfg.ragged else lane < end
+    lane = first_lane + tl.arange(0, cfg.tile.span)[None, None, :]
+    return (lane >= begin) & (lane < end) if cfg.tile.ragged else lane < end
 
 
 @triton.jit
@@ -217,7 +217,7 @@ def load_mask(size, job, step, cfg: tl.constexpr):
 @triton.jit
 def has_edge(job, lane, cfg: tl.constexpr):
     """Whether a ragged tile may share vectors with the spans before and after it."""
-    return (job.starts_span & (lane == 0)) | (lane + cfg.tile_span > job.length)
+    return (job.starts_span & (lane == 0)) | (lane + cfg.tile.span > job.length)
 
 
 @triton.jit
@@ -226,7 +226,7 @@ def load_tile(pointer, size, job, step, last_use: tl.constexpr, cfg: tl.constexp
     origin, _, _ = tile_position(size, job, step, cfg)
     pointers, mask = pointer + origin + job.offsets, load_mask(size, job, step, cfg)
     eviction: tl.constexpr = (
-        "evict_first" if last_use else "evict_last" if cfg.stage == "pipelined" else ""
+        "evict_first" if last_use else "evict_last" if cfg.launch.stage == "pipelined" else ""
     )
     return tl.load(pointers, mask, other=0.0, eviction_policy=eviction)
 
@@ -245,7 +245,7 @@ def prefetch_tile(pointer, size, job, step, cfg: tl.constexpr):
 
 @triton.jit
 def per_vector(tile, cfg: tl.constexpr):
-    for _ in tl.static_range(cfg.vector.bit_length() - 1):
+    for _ in tl.static_range(cfg.tile.vector.bit_length() - 1):
         tile, _odd = tl.split(tile.reshape(tile.numel // 2, 2))
     return tile
 
@@ -253,9 +253,9 @@ def per_vector(tile, cfg: tl.constexpr):
 @triton.jit
 def zero_edges(tile, size, job, step, cfg: tl.constexpr):
     """Zero the lanes that were loaded but belong to a neighbouring span."""
-    if cfg.ragged:
+    if cfg.tile.ragged:
         _, _, lane = tile_position(size, job, step, cfg)
-        if not cfg.loops or has_edge(job, lane, cfg):
+        if not cfg.tile.loops or has_edge(job, lane, cfg):
             tile = tl.where(between(lane, job.begin, job.end, cfg), tile, 0.0)
     return tile
 
@@ -269,9 +269,9 @@ def centre_tile(tile, centre, size, job, step, cfg: tl.constexpr):
 @triton.jit
 def select_affine(affine, next_affine, size, job, step, cfg: tl.constexpr):
     """Each lane's scale and bias: its channel's, or past the span's end the next channel's."""
-    if cfg.straddles:
+    if cfg.tile.straddles:
         _, _, lane = tile_position(size, job, step, cfg)
-        within = lane + tl.arange(0, cfg.tile_span)[None, None, :] < job.end
+        within = lane + tl.arange(0, cfg.tile.span)[None, None, :] < job.end
         affine = (
             tl.where(within, affine[0], next_affine[0]),
             tl.where(within, affine[1], next_affine[1]),
@@ -284,10 +284,10 @@ def store_tile(pointer, tile, size, job, step, cfg: tl.constexpr):
     origin, mask, lane = tile_position(size, job, step, cfg)
     pointers = pointer + origin + job.offsets
     tile = downcast(tile, pointer)
-    if cfg.straddles:
+    if cfg.tile.straddles:
         owned = between(lane, round_up(job.begin, cfg), round_up(job.end, cfg), cfg)
         tl.store(pointers, tile, mask & owned)
-    elif cfg.ragged:
+    elif cfg.tile.ragged:
         # Whole vectors go in one access each; a span's two ends go value by value.
         body = between(lane, round_up(job.begin, cfg), round_down(job.end, cfg), cfg)
         tl.store(pointers, tile, mask & body)

@@ -1,53 +1,180 @@
-"""The planner: a pure function from a problem and a device to a schedule and its tiles."""
+"""A launch plan is plain data: what to allocate, copy, launch and return. Executors replay it."""
 
-from dataclasses import dataclass, replace
+import math
+from typing import Any, NamedTuple
 
+from .._kernels.arguments import MathConfig, Tensors
+from . import layout
+from .launches import Launch, Launches, launches_for
+from .layout import Order
 from .problem import Hardware, Problem
-from .rules import choose
-from .tiling import Tiling, ceil_div, fit
+from .rules import Choice
+from .schedule import schedule
+from .spec import ABSENT, ITEMSIZE, Derivative, Signature, Spec, Strides, accumulation_type
+
+FULL_SIZE = ("out", "x", "dy", "residual", "dresidual")  # the first to be present breaks ties
+RUNNING = ("running_mean", "running_var")
 
 
-@dataclass(frozen=True)
-class Plan:
-    problem: Problem  # as the kernel sees it
+class Allocation(NamedTuple):
+    shape: tuple[int, ...]
+    strides: Strides
+    dtype: str
+    zeroed: bool = False
+
+
+class Copy(NamedTuple):
+    target: int
+    source: int
+
+
+class Plan(NamedTuple):
+    """Its integers are slots. The allocations take the slots after the op's arguments, in order."""
+
     schedule: str
-    tiling: Tiling
-    apply_tiling: Tiling
-    lag: int
-    prefetch: int
-    columns: bool
+    relayout: str | None
+    allocations: tuple[Allocation, ...]
+    copies_in: tuple[Copy, ...]  # to staging copies, of tensors in layouts that do not fit
+    launches: tuple[Launch, ...]
+    pointers: Tensors  # what every launch gets: a Signature with its slot, or None
+    scalars: tuple[int, ...]
+    copies_out: tuple[Copy, ...]
+    mutated: tuple[int, ...]  # arguments that are written to
+    bumps_versions: bool  # of those
+    results: tuple[int, ...]
+    derivative: Derivative | None
 
 
-def plan(problem: Problem, hardware: Hardware) -> Plan:
-    choice = choose(problem, hardware)
-    schedule = choice.schedule
-    if not problem.reduces or (not problem.applies and schedule != "single"):
-        schedule = "three_stage"
-    columns = (
-        choice.columns and schedule == "three_stage" and (problem.channels_last or problem.pooled)
-    )
-    if columns:
-        # A set with one weight has no need of channels: its span can be laid along them.
-        span = problem.span
-        problem = replace(
-            problem, channels=problem.channels * span, width=problem.width * span, span=1
+def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None = None) -> Plan:
+    """`arguments` is how many the op has. A `choice` takes the place of the tuning rules."""
+    allocations: list[Allocation] = []
+
+    def allocate(like: Signature, zeroed: bool = False) -> Signature:
+        allocations.append(Allocation(like.shape, like.strides, like.dtype, zeroed))
+        return like._replace(aligned=True, slot=arguments + len(allocations) - 1)
+
+    inputs = _present(spec.inputs)
+    outputs = {name: allocate(like) for name, like in _present(spec.outputs).items()}
+    tensors, mutated = inputs | outputs, RUNNING if spec.running == "update" else ()
+
+    order, pointers, copies_in, copies_out = _memory_order(spec), {}, [], []
+    for name, tensor in tensors.items():
+        full = name in FULL_SIZE
+        strides = (
+            layout.strides_in(order, tensor.shape) if full else layout.contiguous(tensor.shape)
         )
-    tiled = replace(problem, width=1) if columns else problem
-    owners = {"single": 1, "cluster": choice.owners}.get(schedule, 0)
-    tiling = apply_tiling = fit(tiled, choice.tile, choice.steps, owners)
-    if schedule == "cluster" and tiling.parts == 1:
-        schedule = "single"
-    elif schedule == "cluster" and tiling.parts > hardware.cluster:
-        schedule = "two_stage"  # the same steps, with the end of a launch for the barrier
-    if schedule == "three_stage" and choice.apply_tile:
-        apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
-    lag = _lag(problem, tiling, choice.lag_bytes) if schedule == "pipelined" else 0
-    prefetch = choice.prefetch if hardware.nvidia else 0
-    return Plan(problem, schedule, tiling, apply_tiling, lag, prefetch, columns)
+        if not layout.has_layout(tensor, strides):
+            pointers[name] = staging = allocate(tensor._replace(strides=strides))
+            if name in inputs:
+                copies_in.append(Copy(staging.slot, tensor.slot))
+            if name in outputs or name in mutated:
+                copies_out.append(Copy(tensor.slot, staging.slot))
+        elif tensor.slot != ABSENT:
+            pointers[name] = tensor
+
+    name, (launches, scratch, counters) = _launches(spec, hardware, choice)
+    if scratch:
+        wide = accumulation_type(spec.inputs.x.dtype)
+        pointers["scratch"] = allocate(layout.dense([scratch], wide))
+    if counters:
+        # New on each call: another stream or a captured graph might be counting in an old one.
+        pointers["counters"] = allocate(layout.dense([counters], "int32"), zeroed=True)
+
+    slots = {name: t.slot for name, t in (tensors | _present(spec.scalars)).items()}
+
+    def slots_of(names: tuple[str | Signature | None, ...]) -> tuple[int, ...]:
+        return tuple(
+            allocate(each).slot if isinstance(each, Signature) else slots.get(each or "", ABSENT)
+            for each in names
+        )
+
+    results, node = slots_of(spec.returns), spec.derivative
+    if node:
+        node = node._replace(
+            inputs=slots_of(node.inputs), saved=slots_of(node.saved), scalars=slots_of(node.scalars)
+        )
+    return Plan(
+        schedule=name,
+        relayout=spec.relayout,
+        allocations=tuple(allocations),
+        copies_in=tuple(copies_in),
+        launches=launches,
+        pointers=Tensors(**pointers),
+        scalars=slots_of(spec.scalars._fields),
+        copies_out=tuple(copies_out),
+        mutated=slots_of(mutated),
+        bumps_versions=spec.bumps_versions,
+        results=results,
+        derivative=node,
+    )
 
 
-def _lag(problem: Problem, tiling: Tiling, slack_bytes: int) -> int:
-    """No shorter than the run of tickets that holds a set's parts, or the kernel could hang."""
-    run = tiling.jobs if problem.channels_last else tiling.parts
-    slack = ceil_div(slack_bytes * tiling.jobs, problem.sample_bytes)
-    return min(run + slack, problem.samples * tiling.jobs)
+def problem_of(spec: Spec) -> Problem:
+    norm, x, order = spec.norm, spec.inputs.x, _memory_order(spec)
+    samples, channels = 1 if norm.pooled else x.shape[0], x.shape[1]
+    positions = math.prod(x.shape) // (samples * channels)
+    strides = layout.strides_in(order, x.shape)
+    span = positions if channels == 1 else strides[1]
+    backward = spec.direction == "backward"
+    # With frozen statistics, dx needs no sums. If anything else does, reduce writes dx as well.
+    frozen_sums = backward and norm.source == "running" and any(spec.outputs._replace(out=None))
+    full_size = [t for name, t in _present(spec.inputs).items() if name in FULL_SIZE]
+    return Problem(
+        samples=samples,
+        rows=positions // span,
+        channels=channels,
+        span=span,
+        width=channels // (norm.groups or channels),
+        itemsize=ITEMSIZE[x.dtype],
+        pooled=norm.pooled,
+        backward=backward,
+        fused=norm.activation is not None,
+        aligned=all(t.aligned or not layout.has_layout(t, strides) for t in full_size),
+        reduces=norm.source == "input" or frozen_sums,
+        applies=spec.outputs.out is not None and not frozen_sums,
+    )
+
+
+def _present(fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields._asdict().items() if value is not None}
+
+
+def _memory_order(spec: Spec) -> Order:
+    """The order of dimensions that the kernel can address and that needs the fewest copies."""
+    present = _present(spec.inputs) | _present(spec.outputs)
+    tensors = [present[name] for name in FULL_SIZE if name in present]
+    shape = tensors[0].shape
+    orders = [layout.order_of(tensor) for tensor in tensors] + [tuple(range(len(shape)))]
+    if not spec.norm.pooled:
+        orders = [(0, *(dim for dim in order if dim)) for order in orders]
+
+    def copies(order: Order) -> int:
+        strides = layout.strides_in(order, shape)
+        return sum(not layout.has_layout(tensor, strides) for tensor in tensors)
+
+    return min(orders, key=copies)
+
+
+def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[str, Launches]:
+    norm, outputs, backward = spec.norm, spec.outputs, spec.direction == "backward"
+    if "dy" in spec.returns and not any(outputs):  # a gradient only passes through
+        return "none", Launches((), 0, 0)
+    own_statistics = norm.source == "input"
+    config = MathConfig(
+        backward=backward,
+        fp64=spec.inputs.x.dtype == "float64",
+        source=norm.source,
+        pooled=norm.pooled,
+        per_sample=norm.per_sample,
+        packed=spec.statistics == "packed",
+        split_mean=own_statistics and spec.statistics == "packed",
+        correct_mean=own_statistics and spec.statistics == "rounded" and backward,
+        overwrite=spec.running == "store",
+        dresidual=outputs.dresidual is not None,
+        activation=norm.activation,
+    )
+    sums_batch = not norm.pooled and any([spec.running, outputs.dweight, outputs.dbias])
+    ranks = math.prod(spec.inputs.counts.shape) if spec.inputs.counts else 0
+    chosen = schedule(problem_of(spec), hardware, choice)
+    name = chosen.name if chosen.problem.reduces else "elementwise"
+    return name, launches_for(chosen, hardware, norm.name, config, sums_batch, ranks)

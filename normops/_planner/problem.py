@@ -1,4 +1,4 @@
-"""Frozen descriptions of a call and of the device: all that the planner may know."""
+"""A call's geometry and the device: all that the tuning rules may know."""
 
 from dataclasses import dataclass
 
@@ -15,10 +15,10 @@ class Problem:
     span: int
     width: int
     itemsize: int
-    pooled: bool = False  # BatchNorm: a set has one weight
+    pooled: bool = False  # statistics span the batch, which is folded into the rows
     backward: bool = False
     aligned: bool = True  # every big tensor starts on a multiple of VECTOR_BYTES
-    reduces: bool = True
+    reduces: bool = True  # whether it has these two steps
     applies: bool = True
     fused: bool = False  # with an activation, which takes registers
 
@@ -46,5 +46,5 @@ class Hardware:
     multiprocessors: int = 64
     l2_bytes: int = 0
     nvidia: bool = False  # programs may wait for earlier ones, and may prefetch
-    overlaps: bool = False  # programmatic dependent launch
-    cluster: int = 1  # the most programs that can be launched to run together
+    pdl: bool = False  # programmatic dependent launch
+    cluster: int = 1  # the most programs in a thread block cluster

@@ -1,6 +1,7 @@
 """Which schedule and tile suit a problem. `tools/sweep.py` measures what these rules rest on.
 
 Forward rules never read `samples`, so that a sample's sums run in the same order in any batch.
+Sizes are in bytes, unless a name says otherwise.
 """
 
 from dataclasses import dataclass, replace
@@ -11,29 +12,53 @@ from .tiling import Tile, ceil_div, power_of_two
 KIB, MIB = 2**10, 2**20
 SCHEDULES = ("single", "cluster", "two_stage", "three_stage", "pipelined")
 
-STREAM = Tile(4, 4)  # 8 KiB: enough programs fit on a multiprocessor to hide each other's barriers
-AHEAD = 1  # tiles to prefetch: registers alone keep too few bytes in flight, and more crowd L2
+# 8 KiB: enough programs fit on a multiprocessor to hide each other's barriers.
+STREAMING = Tile(warps=4, vectors=4)
+# Elementwise work on channels-last tensors streams best in long rows.
+LONG_ROWS = Tile(warps=4, vectors=2, line=512)
+# Tiles to prefetch. Registers alone keep too few bytes in flight, and more tiles crowd L2.
+PREFETCH = 1
+WARP_BYTES = 2 * KIB  # what a warp holds with four vectors a thread
 
 
 @dataclass(frozen=True)
 class Choice:
-    """What tuning decides. The sweep and the tests put their own in place of `choose`'s."""
+    """What tuning decides. The sweep and the tests pass their own to the planner."""
 
     schedule: str
     tile: Tile
-    steps: int = 1  # tiles per job, unless jobs own whole sets
-    apply_tile: Tile | None = None  # split: apply may cut the tensor its own way
+    steps: int = 1  # tiles per job, unless jobs hold whole sets
+    apply_tile: Tile | None = None  # three_stage: apply may cut the tensor its own way
     apply_steps: int = 1
-    lag_bytes: int = 0
+    lag_bytes: int = 0  # pipelined: how far apply runs behind reduce
     prefetch: int = 0
-    columns: bool = False  # split: tile as if each channel, or each place in a span, stood alone
-    owners: int = 1  # cluster: the most programs that share a set
+    columns: bool = False  # three_stage: tile as if each channel, or place in a span, stood alone
+    cluster: int = 1  # cluster: the most programs that share a set
 
 
 def choose(problem: Problem, hardware: Hardware) -> Choice:
+    """The first rule that applies, from the fewest launches to the most."""
     if problem.channels_last:
-        return _channels_last(problem, hardware)
-    return _channels_first(problem, hardware)
+        if not problem.reduces:
+            return Choice("three_stage", LONG_ROWS)
+        return (
+            _single_last(problem, hardware)
+            or _cluster_last(problem, hardware)
+            or _two_stage_last(problem)
+            or _three_stage_last(problem, hardware, columns=_is_uneven(problem))
+        )
+    if _has_short_planes(problem):
+        return _three_stage_last(problem, hardware, columns=True)
+    tile = replace(STREAMING, window=_window(problem))
+    if not problem.reduces:
+        return Choice("three_stage", tile)
+    return (
+        _single_first(problem, hardware)
+        or _cluster_first(problem, hardware, tile)
+        or _pipelined_first(problem, hardware, tile)
+        or _two_stage_first(problem, tile)
+        or Choice("three_stage", tile, _steps_first(problem), tile)
+    )
 
 
 def _samples(problem: Problem) -> int:
@@ -41,123 +66,227 @@ def _samples(problem: Problem) -> int:
     return problem.samples if problem.backward else 1
 
 
-def _clusters(problem: Problem, hardware: Hardware) -> bool:
-    return hardware.cluster > 1 and problem.applies  # a lone reduce has nothing to meet for
+def _total_bytes(problem: Problem) -> int:
+    return _samples(problem) * problem.sample_bytes
 
 
-def _channels_last(problem: Problem, hardware: Hardware) -> Choice:
-    if not problem.reduces:
-        return Choice("three_stage", Tile(4, 2, line=512))
-    uneven = problem.width != power_of_two(problem.width)
-    # Two sectors a row is the least that uses memory well. Lone channels settle for 16 of them,
-    # because a channel's sums cost as much as a group's.
-    line = 16 * problem.itemsize if problem.width == 1 else 64
+def _can_cluster(problem: Problem, hardware: Hardware) -> bool:
+    """A cluster's barrier stands between reduce and apply, so it needs both."""
+    return hardware.cluster > 1 and problem.applies
+
+
+# Channels last
+
+MIN_LINE = 64  # of a row: two sectors are the least that uses memory well
+MIN_LINE_CHANNELS = 16  # where each channel is a set, since its sums cost as much as a group's
+SINGLE_LAST_MAX = 64 * KIB  # with more to do, one program takes longer than three launches
+SINGLE_LAST_MAX_UNEVEN = 24 * KIB  # uneven groups waste lanes
+SINGLE_LAST_MAX_GROUP = 4 * KIB  # of one row: a wider group leaves a tile too few rows
+FOUR_WARPS_MAX = 32 * KIB  # more work than this is quicker on eight warps
+FOUR_WARPS_MAX_PER_CHANNEL = 8 * KIB  # sooner where each channel has sums of its own
+SPARE_PROGRAMS_PER_SM = 12  # with this many, small programs win, because they have fewer barriers
+SPARE_WARP_BYTES = 8 * KIB
+CLUSTER_LAST_MAX_ROWS = 4096  # a lone sample would leave too much to each of too few programs
+CLUSTER_LAST_MAX_GROUP = 256  # of one row: a wider group is cut into pieces
+CLUSTER_LINE_CHANNELS = 32
+TWO_STAGE_LAST_MAX_ROWS = 8192  # these two keep the partials few enough for every program to merge
+TWO_STAGE_LAST_MAX = 4 * MIB
+MAX_STEPS = 128  # longer jobs leave the GPU idle at the end
+MAX_ROWS_PER_STEP = 2**18  # one program merges a set's partials, so their number needs a bound
+
+
+def _is_uneven(problem: Problem) -> bool:
+    return problem.width != power_of_two(problem.width)
+
+
+def _single_last(problem: Problem, hardware: Hardware) -> Choice | None:
+    uneven, per_channel = _is_uneven(problem), problem.width == 1
+    line = MIN_LINE_CHANNELS * problem.itemsize if per_channel else MIN_LINE
     group_bytes = problem.width * problem.itemsize
-    held = problem.rows * max(group_bytes, line)
-    # Longer than this, one program takes longer than three launches. Uneven groups waste lanes.
-    if held <= (24 if uneven else 64) * KIB and group_bytes <= 4 * KIB:
-        if held > 32 * KIB and problem.itemsize == 4:
-            return Choice("single", Tile(16, 8, line))  # still fits in registers
-        warps = 8 if held > 32 * KIB or (problem.width == 1 and held > 8 * KIB) else 4
-        if not uneven:  # a few rows are not worth a barrier
-            warps = min(warps, ceil_div(power_of_two(held), 2 * KIB))
-        if _samples(problem) * problem.sample_bytes > 12 * hardware.multiprocessors * held:
-            # With programs to spare, small ones win: they have fewer barriers.
-            warps = min(warps, ceil_div(power_of_two(held), 8 * KIB))
-        return Choice("single", Tile(warps, 4, line), prefetch=AHEAD)
-    # Beyond 4096 rows a lone sample would leave too much to each of too few programs.
-    if _clusters(problem, hardware) and not uneven and problem.rows <= 4096 and group_bytes <= 256:
-        if problem.pooled or not problem.backward:
-            line = 32 * min(problem.itemsize, 4)
-            held = problem.rows * max(group_bytes, line)
-            owners = min(ceil_div(held, 2 * STREAM.bytes), hardware.cluster)
-            return Choice("cluster", Tile(4, 4, line), prefetch=2 * AHEAD, owners=owners)
-        # Split has finish inside its last launch. To beat that, a cluster must save a read.
-        if problem.samples * problem.sample_bytes >= hardware.l2_bytes and not problem.fused:
-            return Choice("cluster", Tile(8, 4), prefetch=2 * AHEAD, owners=hardware.cluster)
-    if not uneven and problem.rows <= 8192 and problem.sample_bytes <= 4 * MIB and problem.pooled:
-        return Choice(
-            "two_stage", Tile(4, 8, line=64)
-        )  # few enough partials for every program to merge
-    return _split_rows(problem, hardware, columns=uneven)
+    work = problem.rows * max(group_bytes, line)  # of one program
+    limit = SINGLE_LAST_MAX_UNEVEN if uneven else SINGLE_LAST_MAX
+    if work > limit or group_bytes > SINGLE_LAST_MAX_GROUP:
+        return None
+    if work > FOUR_WARPS_MAX and problem.itemsize == 4:
+        return Choice("single", Tile(warps=16, vectors=8, line=line))  # still fits in registers
+    warps = 8 if work > (FOUR_WARPS_MAX_PER_CHANNEL if per_channel else FOUR_WARPS_MAX) else 4
+    if not uneven:  # a few rows are not worth a barrier
+        warps = min(warps, ceil_div(power_of_two(work), WARP_BYTES))
+    if _total_bytes(problem) > SPARE_PROGRAMS_PER_SM * hardware.multiprocessors * work:
+        warps = min(warps, ceil_div(power_of_two(work), SPARE_WARP_BYTES))
+    return Choice("single", Tile(warps, vectors=4, line=line), prefetch=PREFETCH)
 
 
-def _split_rows(problem: Problem, hardware: Hardware, columns: bool) -> Choice:
-    size = _samples(problem) * problem.sample_bytes
+def _cluster_last(problem: Problem, hardware: Hardware) -> Choice | None:
+    group_bytes = problem.width * problem.itemsize
+    small = problem.rows <= CLUSTER_LAST_MAX_ROWS and group_bytes <= CLUSTER_LAST_MAX_GROUP
+    if not (small and _can_cluster(problem, hardware)) or _is_uneven(problem):
+        return None
+    if problem.pooled or not problem.backward:
+        line = min(CLUSTER_LINE_CHANNELS * problem.itemsize, STREAMING.line)
+        tiles = ceil_div(problem.rows * max(group_bytes, line), STREAMING.bytes)
+        programs = min(ceil_div(tiles, 2), hardware.cluster)
+        tile = replace(STREAMING, line=line)
+        return Choice("cluster", tile, prefetch=2 * PREFETCH, cluster=programs)
+    # Three stages have `batch_sum` inside the last. To beat that, a cluster must save a read.
+    if _total_bytes(problem) >= hardware.l2_bytes and not problem.fused:
+        tile = replace(STREAMING, warps=8)
+        return Choice("cluster", tile, prefetch=2 * PREFETCH, cluster=hardware.cluster)
+    return None
+
+
+def _two_stage_last(problem: Problem) -> Choice | None:
+    small = problem.rows <= TWO_STAGE_LAST_MAX_ROWS and problem.sample_bytes <= TWO_STAGE_LAST_MAX
+    if small and problem.pooled and not _is_uneven(problem):
+        return Choice("two_stage", Tile(warps=4, vectors=8, line=MIN_LINE))
+    return None
+
+
+def _three_stage_last(problem: Problem, hardware: Hardware, columns: bool) -> Choice:
     # A job ends in costly sums across threads, so jobs are as long as still fills the GPU once.
-    resident = 4 if problem.pooled and not problem.backward else 3
-    steps = ceil_div(size, STREAM.bytes * resident * hardware.multiprocessors)
-    fewest = 4 if columns or problem.pooled else 2
+    programs_per_sm = 4 if problem.pooled and not problem.backward else 3
+    programs = programs_per_sm * hardware.multiprocessors
+    steps = ceil_div(_total_bytes(problem), STREAMING.bytes * programs)
+    min_steps = 4 if columns or problem.pooled else 2
     if not (problem.pooled or problem.backward):
-        fewest = 6  # the batch is likely to be larger than the one sample that this may count on
-    steps = min(max(steps, fewest), 128)
-    # A set's partials are merged by one program, so their number must not grow without end.
-    steps = max(steps, problem.rows // 2**18)
-    # Apply streams best in long rows, unless each channel must look its group up.
-    apply = (STREAM, 1 if problem.backward else 2) if columns else (Tile(4, 2, line=512), 1)
-    return Choice("three_stage", STREAM, steps, *apply, prefetch=AHEAD, columns=columns)
+        min_steps = 6  # the batch is likely to be larger than the one sample that this may count on
+    steps = max(min(max(steps, min_steps), MAX_STEPS), problem.rows // MAX_ROWS_PER_STEP)
+    # In columns each channel looks its group up, which long rows would repeat too often.
+    apply = (STREAMING, 1 if problem.backward else 2) if columns else (LONG_ROWS, 1)
+    return Choice("three_stage", STREAMING, steps, *apply, prefetch=PREFETCH, columns=columns)
 
 
-def _channels_first(problem: Problem, hardware: Hardware) -> Choice:
+# Channels first
+
+HALF_VECTORS_MAX_SPAN = 512  # on a shorter span, 8-byte accesses beat a window's slow ends
+WINDOW_MIN_SPAN = 64  # a shorter span is mostly ends
+WINDOW_MIN_SPAN_POOLED = 128
+NEVER = 2**30
+# BatchNorm's planes below these sizes waste most of a tile, so they are reduced as columns.
+SHORT_PLANE, SHORT_ODD_PLANE, SHORT_PLANE_MIN_ROWS = 64, KIB, 128
+MAX_WIDTH = 512  # channels of a group that one tile can hold
+# A set for one program: small enough to be quick, or larger if there are sets to keep the GPU busy.
+SINGLE_MAX_FEW_SETS = 32 * KIB
+SINGLE_MAX_WITH_CLUSTERS = 64 * KIB
+SINGLE_MAX = 128 * KIB
+BUSY_SETS_PER_SM_FORWARD = 0.2  # low, because the batch will multiply it
+BUSY_SETS_PER_SM_BACKWARD = 0.75
+FULL_SETS_PER_SM = 0.9  # with a full GPU, sets may be twice as large
+# A set for a cluster: about four tiles for each program to go through in turn.
+CLUSTER_MAX = 448 * KIB
+CLUSTER_MAX_UNCACHED_BACKWARD = 256 * KIB  # beyond this, pipelining wins
+CLUSTER_MAX_ODD = 128 * KIB
+CLUSTER_FOUR_WARPS_MAX = 128 * KIB
+CACHED_SHARE_OF_L2 = 0.8  # a larger tensor comes from memory again in a second launch
+PIPELINED_SETS_IN_L2 = 3.5  # a set must stay cached while the next one and the output pass through
+LAG_SHARES_OF_L2 = 24  # apply runs one such share behind, split between the tensors that it reads
+TWO_STAGE_MAX = 4 * MIB  # few enough partials for every program to merge
+SHORT_JOBS_MAX = 8 * MIB  # longer sets get longer jobs, or their partials would be too many
+SET_BYTES_PER_STEP = 64 * MIB
+# The tile of a program that has a set to itself.
+SIXTEEN_WARPS_MIN = 96 * KIB
+REGISTERS_MAX, REGISTERS_MAX_POOLED = 16 * KIB, 8 * KIB  # a smaller set stays in registers
+REGISTERS_MAX_BACKWARD = 8 * KIB  # it holds two tensors, so these get twice the threads
+NARROW_GROUP_WIDTH = 8  # backward keeps sums for each channel, which compete with the tile
+ODD_MAX_SPAN, ODD_MIN_ROWS = 256, 16  # windows are costly in registers, so their tiles are short
+
+
+def _takes_half_vectors(problem: Problem) -> bool:
     span_bytes = problem.span * problem.itemsize
-    # On a short span, 8-byte accesses beat a window, whose ends are stored value by value.
-    halved = span_bytes % VECTOR_BYTES == 8 and span_bytes < 512
-    window = 2**30 if halved else 128 if problem.pooled else 64
-    odd = span_bytes % VECTOR_BYTES != 0 and not halved
-    if problem.pooled and problem.rows >= 128 and span_bytes < (KIB if odd else 64):
-        return _split_rows(problem, hardware, columns=True)
-    stream = replace(STREAM, window=window)
-    if not problem.reduces:
-        return Choice("three_stage", stream)
-
-    # A program can own a set if that is quick, or if there are sets enough to fill the GPU.
-    sets = _samples(problem) * problem.groups
-    many = sets >= 0.9 * hardware.multiprocessors
-    some = sets >= hardware.multiprocessors * (0.75 if problem.backward else 0.2)
-    clusters = _clusters(problem, hardware)
-    most = 32 * KIB if not some else 64 * KIB if clusters else 128 * KIB
-    if many and not (clusters and problem.backward and not problem.pooled):
-        most *= 2
-    if problem.set_bytes <= most and problem.width <= 512:
-        tile = replace(_owning_tile(problem, odd), window=window)
-        return Choice("single", tile, prefetch=AHEAD * (2 if tile.warps > 8 else 1))
-
-    # Past L2's size a second launch would read memory again.
-    uncached = _samples(problem) * problem.sample_bytes >= 0.8 * hardware.l2_bytes > 0
-    # A cluster's programs should have no more than about four tiles each to go through in turn.
-    most = 128 * KIB if odd else 256 * KIB if uncached and problem.backward else 448 * KIB
-    if clusters and problem.set_bytes <= most and problem.width <= 512:
-        tile = replace(stream, warps=4 if problem.set_bytes <= 128 * KIB else 8)
-        owners = min(ceil_div(problem.set_bytes, tile.bytes), hardware.cluster)
-        return Choice("cluster", tile, prefetch=AHEAD, owners=owners)
-    # Longer jobs on long sets, whose partials would be too many to merge.
-    steps = 2 if problem.set_bytes <= 8 * MIB else max(4, problem.set_bytes // (64 * MIB))
-    if uncached and hardware.nvidia and problem.set_bytes <= hardware.l2_bytes / 3.5:
-        slack = hardware.l2_bytes // (48 if problem.backward else 24)
-        return Choice("pipelined", stream, 2 if problem.pooled else steps, lag_bytes=slack)
-    # Wider groups' backward has a finish, which can share the apply launch only after a merge.
-    if problem.set_bytes <= 4 * MIB and (problem.width == 1 or not problem.backward):
-        vectors, steps = (4, 2) if problem.backward else (8, 1)
-        return Choice("two_stage", replace(stream, vectors=vectors), steps)
-    return Choice("three_stage", stream, steps, stream)
+    return span_bytes % VECTOR_BYTES == VECTOR_BYTES // 2 and span_bytes < HALF_VECTORS_MAX_SPAN
 
 
-def _owning_tile(problem: Problem, odd: bool) -> Tile:
-    held = problem.rows * power_of_two(problem.width) * problem.span * problem.itemsize
+def _is_odd(problem: Problem) -> bool:
+    """Whether spans end in the middle of an access."""
+    return problem.span * problem.itemsize % VECTOR_BYTES != 0 and not _takes_half_vectors(problem)
+
+
+def _window(problem: Problem) -> int:
+    if _takes_half_vectors(problem):
+        return NEVER
+    return WINDOW_MIN_SPAN_POOLED if problem.pooled else WINDOW_MIN_SPAN
+
+
+def _has_short_planes(problem: Problem) -> bool:
+    short = problem.span * problem.itemsize < (SHORT_ODD_PLANE if _is_odd(problem) else SHORT_PLANE)
+    return short and problem.pooled and problem.rows >= SHORT_PLANE_MIN_ROWS
+
+
+def _exceeds_l2(problem: Problem, hardware: Hardware) -> bool:
+    return _total_bytes(problem) >= CACHED_SHARE_OF_L2 * hardware.l2_bytes > 0
+
+
+def _single_first(problem: Problem, hardware: Hardware) -> Choice | None:
+    sets, clusters = _samples(problem) * problem.groups, _can_cluster(problem, hardware)
+    busy = BUSY_SETS_PER_SM_BACKWARD if problem.backward else BUSY_SETS_PER_SM_FORWARD
+    if sets < busy * hardware.multiprocessors:
+        limit = SINGLE_MAX_FEW_SETS
+    else:
+        limit = SINGLE_MAX_WITH_CLUSTERS if clusters else SINGLE_MAX
+    prefers_clusters = clusters and problem.backward and not problem.pooled
+    if sets >= FULL_SETS_PER_SM * hardware.multiprocessors and not prefers_clusters:
+        limit *= 2
+    if problem.set_bytes > limit or problem.width > MAX_WIDTH:
+        return None
+    tile = replace(_single_tile(problem), window=_window(problem))
+    return Choice("single", tile, prefetch=PREFETCH * (2 if tile.warps > 8 else 1))
+
+
+def _single_tile(problem: Problem) -> Tile:
+    odd = _is_odd(problem)
+    work = problem.rows * power_of_two(problem.width) * problem.span * problem.itemsize
     if problem.rows > 1:
-        held = max(held, problem.rows * STREAM.line)  # short spans share a tile
-    if held > 96 * KIB:
-        return Tile(16, 4) if problem.pooled and problem.backward else Tile(16, 2)
-    if odd and problem.rows >= 16:
-        return Tile(8, 4, stretch=256) if held > 32 * KIB else Tile(4, 2, stretch=256)
-    if held > (8 if problem.pooled and not odd else 16) * KIB:
-        # Backward keeps sums for each channel, which leaves fewer registers for the tile.
-        return Tile(8, 2 if problem.backward and problem.width > 8 else 4)
+        work = max(work, problem.rows * STREAMING.line)  # short spans share a tile
+    if work > SIXTEEN_WARPS_MIN:
+        return Tile(warps=16, vectors=4 if problem.pooled and problem.backward else 2)
+    odd_tile = Tile(warps=4, vectors=2, max_span=ODD_MAX_SPAN)
+    if odd and problem.rows >= ODD_MIN_ROWS:
+        return replace(odd_tile, warps=8, vectors=4) if work > FOUR_WARPS_MAX else odd_tile
+    if work > (REGISTERS_MAX_POOLED if problem.pooled and not odd else REGISTERS_MAX):
+        crowded = problem.backward and problem.width > NARROW_GROUP_WIDTH
+        return Tile(warps=8, vectors=2 if crowded else 4)
     if odd:
-        # Windows are costly in registers. One tile for all sizes also spares compilations.
-        return Tile(4, 2, stretch=256)
-    # The set stays in registers. Backward holds two tensors, so small sets get twice the threads.
-    if problem.backward and held <= 8 * KIB:
-        return Tile(max(power_of_two(held) // KIB, 4), 2)
-    warps = max(power_of_two(held) // (2 * KIB), 1)
-    return Tile(4, 8) if warps == 8 else Tile(warps, 4)
+        return odd_tile  # one tile for all sizes spares compilations
+    if problem.backward and work <= REGISTERS_MAX_BACKWARD:
+        return Tile(warps=max(2 * power_of_two(work) // WARP_BYTES, 4), vectors=2)
+    warps = max(power_of_two(work) // WARP_BYTES, 1)
+    return Tile(warps=4, vectors=8) if warps == 8 else Tile(warps, vectors=4)
+
+
+def _cluster_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
+    if _is_odd(problem):
+        limit = CLUSTER_MAX_ODD
+    elif problem.backward and _exceeds_l2(problem, hardware):
+        limit = CLUSTER_MAX_UNCACHED_BACKWARD
+    else:
+        limit = CLUSTER_MAX
+    if problem.set_bytes > limit or problem.width > MAX_WIDTH:
+        return None
+    if not _can_cluster(problem, hardware):
+        return None
+    tile = replace(tile, warps=4 if problem.set_bytes <= CLUSTER_FOUR_WARPS_MAX else 8)
+    programs = min(ceil_div(problem.set_bytes, tile.bytes), hardware.cluster)
+    return Choice("cluster", tile, prefetch=PREFETCH, cluster=programs)
+
+
+def _steps_first(problem: Problem) -> int:
+    if problem.set_bytes <= SHORT_JOBS_MAX:
+        return 2
+    return max(4, problem.set_bytes // SET_BYTES_PER_STEP)
+
+
+def _pipelined_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
+    stays_cached = problem.set_bytes <= hardware.l2_bytes / PIPELINED_SETS_IN_L2
+    if not (hardware.nvidia and _exceeds_l2(problem, hardware) and stays_cached):
+        return None
+    lag = hardware.l2_bytes // (LAG_SHARES_OF_L2 * (2 if problem.backward else 1))
+    return Choice("pipelined", tile, 2 if problem.pooled else _steps_first(problem), lag_bytes=lag)
+
+
+def _two_stage_first(problem: Problem, tile: Tile) -> Choice | None:
+    # Backward of wider groups has a `batch_sum`, which can share apply's launch only after a merge.
+    if problem.set_bytes > TWO_STAGE_MAX or (problem.backward and problem.width > 1):
+        return None
+    if problem.backward:
+        return Choice("two_stage", tile, steps=2)
+    return Choice("two_stage", replace(tile, vectors=8))

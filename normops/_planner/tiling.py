@@ -6,9 +6,15 @@ from dataclasses import dataclass
 from .problem import VECTOR_BYTES, Problem
 
 WARP = 32
-MOST_OFFSET = 2**30  # offsets inside a tile or a chunk are 32 bits
-MOST_BREADTH = 128  # channels-last groups that are wider than this are cut into pieces
-MOST_UNEVEN_GROUPS = 16  # uneven groups cost a (groups, channels) select per sum
+MAX_OFFSET = 2**30  # offsets inside a tile or a chunk are 32 bits
+MAX_GROUP_CHANNELS = 128  # channels-last groups that are wider than this are cut into pieces
+MAX_UNEVEN_GROUPS = 16  # uneven groups cost a (groups, channels) select per sum
+# Where rows can fill a tile, spans in this range get one of two tile lengths, whichever wastes
+# fewer lanes. More lengths would mean more kernels to compile.
+MIN_ROWS_TO_FILL = 8
+SHORT_TILE_SPAN, LONG_TILE_SPAN = 256, 1024
+MAX_SHORTENED_SPAN = 3 * LONG_TILE_SPAN
+MAX_STRADDLING_VECTORS = 64  # on longer spans the two ends are too small a share to matter
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -28,7 +34,7 @@ class Tile:
     vectors: int  # 16-byte accesses per thread
     line: int = 128  # channels last: bytes of each row
     window: int = 256  # channels first: odd spans of this many bytes keep 16-byte accesses
-    stretch: int = 2**30  # channels first: the most lanes along the span; channels fill the rest
+    max_span: int = 2**30  # channels first: the most lanes along the span; channels fill the rest
 
     @property
     def bytes(self) -> int:
@@ -37,7 +43,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile's shape and a job's extent. `kernels.arguments.Sizes` explains the terms."""
+    """A tile's shape and a job's extent. `_kernels.arguments.Sizes` explains the terms."""
 
     warps: int
     vector: int
@@ -70,19 +76,21 @@ class Tiling:
         return self.row_steps * self.span_steps
 
 
-def fit(problem: Problem, tile: Tile, steps: int = 1, owners: int = 0) -> Tiling:
-    """Jobs of about `steps` tiles each, or else at most `owners` jobs to a set."""
+def fit(problem: Problem, tile: Tile, steps: int = 1, programs_per_set: int = 0) -> Tiling:
+    """Jobs of about `steps` tiles each, or else at most `programs_per_set` jobs to a set."""
     shape = _channels_last if problem.channels_last else _channels_first
-    vector, rows, channels, span, block_groups = shape(problem, tile, owners)
-    while rows > 1 and rows * problem.channels * problem.span > MOST_OFFSET:
+    vector, rows, channels, span, block_groups = shape(problem, tile, programs_per_set)
+    while rows > 1 and rows * problem.channels * problem.span > MAX_OFFSET:
         rows //= 2
 
     row_tiles = ceil_div(problem.rows, rows)
     span_tiles = ceil_div(_reach(problem, vector), span)
     pieces = ceil_div(problem.width, channels)
-    if owners:
-        row_chunks = ceil_div(row_tiles, ceil_div(row_tiles, owners // pieces))
-        span_chunks = ceil_div(span_tiles, ceil_div(span_tiles, owners // pieces // row_chunks))
+    if programs_per_set:
+        row_chunks = ceil_div(row_tiles, ceil_div(row_tiles, programs_per_set // pieces))
+        span_chunks = ceil_div(
+            span_tiles, ceil_div(span_tiles, programs_per_set // pieces // row_chunks)
+        )
     else:
         span_chunks = ceil_div(span_tiles, steps)
         row_chunks = ceil_div(row_tiles, max(steps // span_tiles, 1))
@@ -111,7 +119,7 @@ def straddles(problem: Problem, tiling: Tiling) -> bool:
     return (
         is_ragged(problem, tiling.vector)
         and problem.width * problem.span % tiling.vector == 0
-        and tiling.vector < problem.span < 64 * tiling.vector
+        and tiling.vector < problem.span < MAX_STRADDLING_VECTORS * tiling.vector
     )
 
 
@@ -133,21 +141,23 @@ def _groups_within(problem: Problem, channels: int, vector: int) -> int:
     """The most whole groups that fit in `channels` and end on a vector boundary."""
     groups = min(channels // problem.width, problem.groups)
     if problem.width != power_of_two(problem.width):
-        groups = min(groups, MOST_UNEVEN_GROUPS)
+        groups = min(groups, MAX_UNEVEN_GROUPS)
     return groups - groups % (vector // math.gcd(vector, problem.width))
 
 
-def _channels_last(problem: Problem, tile: Tile, owners: int) -> tuple[int, int, int, int, int]:
+def _channels_last(
+    problem: Problem, tile: Tile, programs_per_set: int
+) -> tuple[int, int, int, int, int]:
     vector = math.gcd(problem.channels, _widest_vector(problem))
     channels = tile.line // problem.itemsize
     # With few rows, a wider tile is the only way to give every thread a vector.
     channels = max(channels, tile.warps * WARP * vector // power_of_two(problem.rows))
     channels = min(channels, power_of_two(problem.channels))
-    if problem.width > MOST_BREADTH and not owners:
+    if problem.width > MAX_GROUP_CHANNELS and not programs_per_set:
         vector, block_groups = math.gcd(vector, problem.width), 1
         channels = min(channels, power_of_two(problem.width))
     else:
-        while math.lcm(vector, problem.width) > max(2 * MOST_BREADTH, problem.width):
+        while math.lcm(vector, problem.width) > max(2 * MAX_GROUP_CHANNELS, problem.width):
             vector //= 2
         channels = max(channels, math.lcm(vector, problem.width))
         block_groups = _groups_within(problem, power_of_two(channels), vector)
@@ -156,20 +166,23 @@ def _channels_last(problem: Problem, tile: Tile, owners: int) -> tuple[int, int,
     return vector, rows, channels, 1, block_groups
 
 
-def _channels_first(problem: Problem, tile: Tile, owners: int) -> tuple[int, int, int, int, int]:
+def _channels_first(
+    problem: Problem, tile: Tile, programs_per_set: int
+) -> tuple[int, int, int, int, int]:
     vector = _widest_vector(problem)
     # A window needs each row and sample to start aligned, or sums would vary with their place.
     windows = problem.span * problem.itemsize >= tile.window
     vector = math.gcd(vector, problem.span * (problem.channels if windows else 1))
     values, reach = _values(problem, tile, vector), _reach(problem, vector)
 
-    channels = power_of_two(ceil_div(problem.width, owners)) if owners else 1
-    span = max(min(power_of_two(reach), values // channels, tile.stretch), vector)
+    channels = power_of_two(ceil_div(problem.width, programs_per_set)) if programs_per_set else 1
+    span = max(min(power_of_two(reach), values // channels, tile.max_span), vector)
     if problem.rows > 1:
-        # Rows fill the tile instead of lanes past the span's end. Two sizes keep compilations few.
-        if problem.rows >= 8 and 256 < reach < 3072:
-            fills = reach >= 1536 or 768 <= reach <= 1024
-            span = min(1024 if fills else 256, tile.stretch, max(values // channels, vector))
+        # Rows fill the tile instead of lanes past the span's end.
+        if problem.rows >= MIN_ROWS_TO_FILL and SHORT_TILE_SPAN < reach < MAX_SHORTENED_SPAN:
+            tiles = reach / LONG_TILE_SPAN
+            length = LONG_TILE_SPAN if tiles >= 1.5 or 0.75 <= tiles <= 1 else SHORT_TILE_SPAN
+            span = min(length, tile.max_span, max(values // channels, vector))
         channels = max(channels, tile.line // (span * problem.itemsize))
     rows = min(max(values // (channels * span), 1), power_of_two(problem.rows))
     channels = min(max(channels, values // (rows * span)), power_of_two(problem.channels))

@@ -1,1 +1,1 @@
-"""From tensors to launches: describe the problem, plan it, allocate and launch."""
+"""From an op's arguments to a cached plan, and from the plan to launches."""

@@ -1,64 +1,91 @@
-"""Look a prepared call up by its tensors. Every call pays for this, so it is kept short."""
+"""Look a plan up by an op's arguments. Every call pays for this, so it is kept short."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import torch
-from torch._C._dynamo.guards import TensorGuards
+from torch import Tensor
 
+from .. import _compat
 from .._planner.problem import VECTOR_BYTES
-from .layout import Signature, Signatures
+from .._planner.rules import Choice
+from .._planner.spec import Scalar
+from .signature import signature_of
 
-T = TypeVar("T")
-Arguments = Sequence[Any]  # tensors, and None for each absent one
+MAX_ENTRIES = 1024
+MAX_ALIKE = 32  # entries that only their guards tell apart
 
-MOST_ENTRIES = 1024
-MOST_ALIKE = 32  # entries that only their guards tell apart
-
-_caches: list[Any] = []
-
-
-def cached(prepare: Callable[..., T]) -> Callable[..., T]:
-    """Turn `prepare(signatures, *options)` into a look-up that takes `(tensors, *options)`.
-
-    Reading the signatures takes longer than a launch. So a repeated call is recognised by its first
-    tensor's shape and then by Dynamo's guards, which compare all the rest in C++.
-    """
-    by_signatures = functools.lru_cache(MOST_ENTRIES)(prepare)
-    alike: Any = functools.lru_cache(MOST_ENTRIES)(lambda *key: [])
-
-    def look_up(tensors: Arguments, *options: Any) -> T:
-        # A tensor without memory has the address 0, which must not pass for an aligned one.
-        offsets = [None if t is None else (t.data_ptr() or 1) % VECTOR_BYTES for t in tensors]
-        present = [t for t in tensors if t is not None]
-        entries = alike(tensors[0].shape, options, *offsets)
-        for matches, found in entries:
-            if matches(*present):
-                return found
-        found, matches = by_signatures(_signatures(tensors), *options), _guards(present)
-        if matches(*present):  # they never pass a tensor that is given twice
-            entries[:] = (matches, found), *entries[: MOST_ALIKE - 1]
-        return found
-
-    _caches.extend((by_signatures, alike))
-    return look_up
+choice: Choice | None = None  # what the planner takes in place of its rules
+clearers: list[Callable[[], None]] = []
 
 
 def forget() -> None:
-    for cache in _caches:
-        cache.cache_clear()
+    """Drop every plan, in both executors. Compiled kernels stay."""
+    for clear in clearers:
+        clear()
 
 
-def _signatures(tensors: Arguments) -> Signatures:
-    def of(tensor: torch.Tensor) -> Signature:
-        aligned = tensor.data_ptr() % VECTOR_BYTES == 0 if tensor.data_ptr() else None
-        return Signature(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, aligned)
+@contextlib.contextmanager
+def forced(wanted: Choice | None) -> Iterator[None]:
+    """Plan with this choice, so that any schedule can be tested or timed on any tensor."""
+    global choice
+    outer, choice = choice, wanted
+    forget()
+    try:
+        yield
+    finally:
+        choice = outer
+        forget()
 
-    return tuple([None if tensor is None else of(tensor) for tensor in tensors])
+
+class Cache:
+    """Calls `make(*described)` once for each distinct call of an op. In `described`, a Signature
+    stands for each tensor, a Scalar for each float, and a tuple for each list.
+    """
+
+    def __init__(self, op: Any, make: Callable[..., Any]) -> None:
+        kinds = [str(argument.type) for argument in _compat.arguments_of(op)]
+        self._floats = [slot for slot, kind in enumerate(kinds) if kind == "float"]
+        tensors = [slot for slot, kind in enumerate(kinds) if "Tensor" in kind]
+        self._lists = [slot for slot, kind in enumerate(kinds) if kind.startswith("List")]
+        others = sorted({*range(len(kinds))} - {*self._floats, *tensors, *self._lists})
+        self.tensors_of, self._constants_of = _getter(tensors), _getter(others)
+        self._made = functools.lru_cache(MAX_ENTRIES)(make)
+        self._alike: Any = functools.lru_cache(MAX_ENTRIES)(lambda *key: [])
+        clearers.extend((self._made.cache_clear, self._alike.cache_clear))
+
+    def find(self, args: Sequence[Any]) -> Any:
+        """Reading the signatures takes longer than a launch. So a repeated call is known by its
+        first tensor's shape and then by Dynamo's guards, which compare all the rest in C++.
+        """
+        tensors, address = self.tensors_of(args), Tensor.data_ptr
+        # A tensor without memory has the address 0, which must not pass for an aligned one.
+        key = [None if t is None else (address(t) or 1) % VECTOR_BYTES for t in tensors]
+        for slot in self._lists:
+            key += args[slot]
+        entries = self._alike(Tensor.size(tensors[0]), self._constants_of(args), *key)
+        present = [t for t in tensors if t is not None]
+        for matches, found in entries:
+            if matches(*present):
+                return found
+        with _compat.unobserved():
+            found = self._made(*map(self._describe, range(len(args)), args))
+        matches = _compat.tensor_guards(present)
+        if matches(*present):  # they never pass a tensor that is given twice
+            entries[:] = (matches, found), *entries[: MAX_ALIKE - 1]
+        return found
+
+    def _describe(self, slot: int, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return signature_of(value, slot)
+        if slot in self._floats:
+            return Scalar(slot)
+        return tuple(value) if slot in self._lists else value
 
 
-def _guards(tensors: Arguments) -> Callable[..., bool]:
-    sizes: Any = [list(tensor.shape) for tensor in tensors]
-    strides: Any = [list(tensor.stride()) for tensor in tensors]
-    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+def _getter(slots: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return lambda args: tuple([args[slot] for slot in slots])

@@ -1,5 +1,6 @@
-"""What the engine needs from a device: its description, and memory on it."""
+"""What the planner and the executors need from a device: its description, and memory on it."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -7,26 +8,43 @@ from typing import Any
 
 import torch
 
+from .. import _compat
 from .._planner.problem import Hardware
+from . import driver
+
+# The most that a kernel can have without opting in. The launcher asks what fits on this device.
+MAX_CLUSTER = 8
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def is_nvidia(device: torch.device) -> bool:
     """Whether kernels are compiled for an NVIDIA GPU, and so may use what only those have."""
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    return device.type == "cuda" and not torch.version.hip and not interpreted
+    return device.type == "cuda" and not torch.version.hip and not is_interpreted()
 
 
 @functools.cache
 def hardware_of(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return Hardware()
-    from .launch import DIRECT  # imports Triton, which `functional` can do without
-
     card, nvidia = torch.cuda.get_device_properties(device), is_nvidia(device)
-    hopper = nvidia and card.major >= 9
-    # Eight is the size that every such GPU supports. Only the direct launch can ask for a cluster.
-    cluster = 8 if hopper and DIRECT else 1
-    return Hardware(card.multi_processor_count, card.L2_cache_size, nvidia, hopper, cluster)
+    return Hardware(
+        card.multi_processor_count,
+        card.L2_cache_size,
+        nvidia,
+        pdl=nvidia and card.major >= 9,
+        cluster=MAX_CLUSTER if nvidia and driver.has_clusters(device.index) else 1,
+    )
+
+
+def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if device.type == "cpu":
+        return contextlib.nullcontext()
+    if device.type == "cuda":
+        return torch.cuda.device(device)
+    return torch.accelerator.device_index(device.index)
 
 
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
@@ -34,9 +52,10 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.T
 
     A CUDA device must be the current one when it is called.
     """
-    if device.type == "cuda":
-        # Inductor's allocator, which skips the dispatcher.
-        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return _compat.empty_strided_cuda if device.type == "cuda" else dispatching_allocator(device)
+
+
+def dispatching_allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
     return lambda shape, strides, dtype: torch.empty_strided(
         shape, strides, dtype=dtype, device=device
     )

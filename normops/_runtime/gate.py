@@ -2,40 +2,47 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch._C import DispatchKey, DispatchKeySet
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch.autograd import forward_ad
+from torch import Tensor
 
-_ORDINARY_KEYS = [DispatchKey.BackendSelect, DispatchKey.ADInplaceOrView] + [
-    getattr(DispatchKey, layer + backend)
-    for layer in ("", "Autograd", "Autocast")
-    for backend in ("CPU", "CUDA", "PrivateUse1")
-]
+from .. import _compat
+
+
+def _bits(*keys: str) -> int:
+    sets = (_compat.DispatchKeySet(getattr(_compat.DispatchKey, key)) for key in keys)
+    return functools.reduce(operator.or_, sets).raw_repr()
+
+
+_BACKENDS = "CPU", "CUDA", "PrivateUse1"
+_LAYERS = "", "Autograd", "Autocast"
 # Dispatch modes, wrapper subclasses, torch.func, sparse and lazily negated tensors each add a key.
-_UNUSUAL = ~functools.reduce(operator.or_, map(DispatchKeySet, _ORDINARY_KEYS)).raw_repr()
-_PLAIN = torch.Tensor, torch.nn.Parameter
+UNUSUAL = ~_bits("BackendSelect", "ADInplaceOrView", *(a + b for a in _LAYERS for b in _BACKENDS))
+AUTOGRAD = _bits("AutogradCPU") & ~_bits("CPU")
+PYTHON = _bits("Python", "PythonTLSSnapshot")
+
+MODE = "a dispatch mode is active"
 
 
-def admits(keyset: DispatchKeySet, x: torch.Tensor) -> bool:
-    """For a kernel, to which the dispatcher gives the keys of all arguments and modes."""
-    return not keyset.raw_repr() & _UNUSUAL and forward_ad._current_level < 0 and type(x) in _PLAIN
+def obstacle(keys: int, tensors: Sequence[Tensor | None]) -> str | None:
+    """Why a call is not plain. `keys` are the dispatcher's, of all arguments and modes."""
+    if keys & AUTOGRAD and _compat.has_tangent(tensors):
+        return "an input has a forward-mode tangent"
+    if not keys & UNUSUAL:
+        return None
+    present = [t for t in tensors if t is not None]
+    if _compat.tracing_mode_is_active() or any(map(_compat.is_traced, present)):
+        return "the call is being traced"
+    if keys & UNUSUAL & ~PYTHON:
+        return "a torch.func transform or a special kind of tensor is involved"
+    if any(_compat.keys_of(t) & PYTHON for t in present):
+        return "an input is a subclass with __torch_dispatch__"
+    return MODE
 
 
-def admits_tensors(x: torch.Tensor, *others: torch.Tensor | None) -> bool:
-    keyset = torch._C._dispatch_tls_local_include_set() | torch._C._dispatch_keys(x)
-    for tensor in others:
-        if tensor is not None:
-            keyset = keyset | torch._C._dispatch_keys(tensor)
-    return admits(keyset, x)
-
-
-def hide_from_dynamo(function: Any) -> None:
-    """Dynamo would trace a kernel that runs eagerly inside a compiled region.
-
-    Unlike `torch.compiler.disable`, marking its code costs a call nothing.
-    """
-    code = getattr(function, "func", function).__code__
-    set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+def can_hold_op(values: Sequence[Any]) -> bool:
+    """Whether an op of ours may stand for the computation: nothing needs to see into it."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    ordinary = all(_compat.is_traced(t) or not _compat.keys_of(t) & UNUSUAL for t in tensors)
+    return ordinary and not _compat.has_tangent(tensors)

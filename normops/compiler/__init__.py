@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._inductor import list_mode_options
-from torch._inductor.compile_fx import compile_fx
 
+from .. import _compat
 from .._graph.rewrite import rewrite
 
 __all__ = ["backend"]
@@ -21,5 +20,4 @@ def backend(
 ) -> Any:
     """A Dynamo backend. `mode` and `options` are `torch.compile`'s, and go to Inductor."""
     rewrite(module)
-    patches = list_mode_options(mode or "default") | (options or {})
-    return compile_fx(module, example_inputs, config_patches=patches)
+    return _compat.inductor(module, example_inputs, mode, options)

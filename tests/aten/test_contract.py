@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import normops
 from tools.memory import arrange
 
-from ..common import DEVICE, ON_GPU, OPS, enabled, layer, randn, usage
+from ..common import DEVICE, ON_GPU, OPS, enabled, layer, randn, saved_by, usage
 
 aten = torch.ops.aten
 MASKS = [list(mask) for mask in itertools.product([True, False], repeat=3)]
@@ -82,12 +82,12 @@ def test_strides(op, training, dtype):
 def test_group_norm_strides_on_cuda_match_this_torch():
     """CI has no GPU, but tracing knows what each release's CUDA kernel returns."""
     from normops._aten.group_norm import stock_strides
-    from normops._runtime.layout import Signature
+    from normops._runtime.signature import describe
 
     with FakeTensorMode():
         x = torch.empty(2, 4, 3, 5, device="cuda", memory_format=torch.channels_last)
         expected = F.group_norm(x, 2).stride()
-    assert stock_strides(Signature(tuple(x.shape), x.stride(), x.dtype, x.device)) == expected
+    assert stock_strides(describe(x)) == expected
 
 
 @pytest.mark.parametrize("op", ["group", "instance"])
@@ -95,8 +95,7 @@ def test_group_norm_strides_on_cuda_match_this_torch():
 def test_keep_layout_makes_no_copy(op, shape):
     x, dy = (arrange(randn(*shape), "last").requires_grad_() for _ in range(2))
     with enabled(keep_layout=True):
-        y = F.group_norm(x, 2) if op == "group" else F.instance_norm(x)
-        saved = y.grad_fn.saved_tensors
+        y, saved = saved_by(F.group_norm, x, 2) if op == "group" else saved_by(F.instance_norm, x)
         (dx,) = torch.autograd.grad(y, x, dy)
     assert y.stride() == dx.stride() == x.stride()
     assert saved[0].data_ptr() == x.data_ptr()

@@ -50,7 +50,7 @@ def test_equals_batch_norm_of_the_joined_batch(sizes, dtype, schedule, layout):
     case = Trial("batch", (sum(sizes), 4, 9, 17), dtype=dtype, parameter_dtype=wide)
     tensors = case.inputs(DEVICE)
     exact, stock = case.exact_results(tensors), case.stock_results(tensors)
-    with enabled(), forced(SCHEDULES.get(schedule)), guarded():
+    with enabled(), forced(SCHEDULES.get(schedule)), guarded(DEVICE):
         ours = synchronized(tensors, sizes, layout)
     for name, result in ours.items():
         assert result.dtype == stock[name].dtype

@@ -17,7 +17,7 @@ from ..common import OPS, SCHEDULES, enabled, layer, needs_gpu, randn, usage
 pytestmark = needs_gpu
 
 CHOICES = {
-    name: Choice(name, Tile(4, 2), steps=2, prefetch=2, owners=8)
+    name: Choice(name, Tile(4, 2), steps=2, prefetch=2, cluster=8)
     for name in {c.schedule for c in SCHEDULES.values()}
 }
 each_schedule = pytest.mark.parametrize("schedule", sorted(CHOICES))

@@ -30,8 +30,9 @@ def assert_served(model, x, dtype, op, layers):
     assert any(map(STOCK_KERNELS.search, kernels_of_a_step(model, x, dtype)))
     with enabled():
         names = kernels_of_a_step(model, x, dtype)
-    assert "normops_kernel" in names
-    assert not list(filter(STOCK_KERNELS.search, names))
+    ours = {name for name in names if name.startswith("normops_")}
+    assert {"_".join(name.split("_")[1:4]) for name in ours} == {f"{op}_norm_fwd", f"{op}_norm_bwd"}
+    assert not list(filter(STOCK_KERNELS.search, names - ours))
     assert usage() == {op: (layers, layers, {})}
 
 

@@ -5,20 +5,21 @@ import re
 import sys
 from unittest import mock
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from normops._kernels.arguments import Tensors
+from normops._planner.plan import plan
 from normops._planner.problem import Hardware
-from normops._runtime import launch, run
+from normops._runtime import launcher
 from tools.cases import Case
 from tools.sweep import describe
 
 TARGETS = {
     "cuda": (
         GPUTarget("cuda", 90, 32),
-        Hardware(132, 60 * 2**20, nvidia=True, overlaps=True, cluster=8),
+        Hardware(132, 60 * 2**20, nvidia=True, pdl=True, cluster=8),
     ),
     "hip": (GPUTarget("hip", "gfx942", 64), Hardware(304, 4 * 2**20)),
 }
@@ -34,14 +35,24 @@ CASES = [
 ]
 
 
-def kernels(case, backward):
-    norm, inputs, outputs = describe(case, backward, torch.device("cpu"))
-    call = run.Call(norm._replace(activation="silu"), inputs, outputs)
-    dtypes = {name: t.dtype for name, t in call.signatures.items()}
-    dtypes |= {"scratch": run.accumulation_type(case.dtype), "counters": torch.int32}
-    tensors = Tensors(**{name: torch.empty(1, dtype=dtype) for name, dtype in dtypes.items()})
-    for stage in call.stages.launches:
-        yield stage.config, launch.run_stage(stage, tensors, (0.0, 0.0, 0.0), warmup=True)
+def kernels(case, backward, hardware, activation="silu"):
+    spec = describe(case, backward)
+    planned = plan(spec._replace(norm=spec.norm._replace(activation=activation)), hardware, 16)
+    for launch, kernel in zip(planned.launches, launcher.compile_plan(planned), strict=True):
+        yield launch.config, kernel, launcher.parameter_types(planned, launch.sizes)
+
+
+def check_parameters(kernel, types):
+    """The direct launch suits this Triton, and would notice if it did not."""
+    assert launcher.mismatch(kernel, types) is None
+    for wrong in (types[:-1], types.replace("d", "q", 1), types.replace("i", "q", 1)):
+        assert "declares" in launcher.mismatch(kernel, wrong)
+
+
+def check_unknown_activation(hardware):
+    for backward in (False, True):
+        with pytest.raises(triton.CompilationError):
+            list(kernels(CASES[0], backward, hardware, "swoosh"))
 
 
 def has_only_plain_loops(ptx):
@@ -100,20 +111,26 @@ def main(backend):
     target, hardware = TARGETS[backend]
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
-    run.hardware_of = lambda device: hardware
+    check_unknown_activation(hardware)
     for case in CASES:
-        for config, kernel in [*kernels(case, False), *kernels(case, True)]:
-            print(config.stage)
+        for config, kernel, types in [
+            *kernels(case, False, hardware),
+            *kernels(case, True, hardware),
+        ]:
+            stage, direction = config.launch.stage, "bwd" if config.math.backward else "fwd"
+            print(stage)
+            assert kernel.name == f"normops_{case.op}_norm_{direction}_{stage}"
             if backend != "cuda":
                 continue
+            check_parameters(kernel, types)
             assert has_only_plain_loops(kernel.asm["ptx"]), config
-            check_ordering(config.stage, kernel.asm["ptx"])
-            if config.stage in ("merge", "batch_sum"):
+            check_ordering(stage, kernel.asm["ptx"])
+            if stage in ("merge", "batch_sum"):
                 continue
             assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernel.asm["ptx"]), (
                 f"narrow loads: {config}"
             )
-            tile = config.tile_rows * config.tile_channels * config.tile_span
+            tile = config.tile.rows * config.tile.channels * config.tile.span
             for shape in re.findall(
                 r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]
             ):

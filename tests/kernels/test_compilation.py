@@ -6,7 +6,7 @@ from ..common import output_of
 
 
 @pytest.mark.parametrize(("backend", "more"), [("cuda", {"cluster", "pipelined"}), ("hip", set())])
-def test_every_role_compiles(backend, more, tmp_path):
+def test_every_stage_compiles(backend, more, tmp_path):
     stages = output_of(
         "-m",
         "tests.kernels.offline",

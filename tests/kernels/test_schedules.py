@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from normops._fused.formula import ACTIVATIONS
+from normops._activations import ACTIVATIONS
 from normops._planner.rules import Choice
 from normops._planner.tiling import Tile
 from tools.trial import Trial

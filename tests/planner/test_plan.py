@@ -8,15 +8,14 @@ from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from normops._kernels.arguments import Config, reciprocal
-from normops._planner.plan import plan
+from normops._kernels.arguments import MathConfig, reciprocal
+from normops._planner.launches import launches_for
 from normops._planner.problem import Hardware, Problem
 from normops._planner.rules import Choice
-from normops._planner.stages import stage
+from normops._planner.schedule import schedule
 from normops._planner.tiling import Tile
-from tools.trial import forced
 
-H200 = Hardware(132, 60 * 2**20, nvidia=True, overlaps=True, cluster=8)
+H200 = Hardware(132, 60 * 2**20, nvidia=True, pdl=True, cluster=8)
 DEVICES = [H200, dataclasses.replace(H200, cluster=1), Hardware(4, 2**20, nvidia=True), Hardware()]
 
 seeded = settings(max_examples=400, derandomize=True, database=None, deadline=None)
@@ -30,9 +29,10 @@ def describe(op, samples, channels, positions, last, groups=32, itemsize=2, back
     return Problem(samples, rows, channels, span, width, itemsize, op == "batch", backward)
 
 
-def stages_of(problem, hardware=H200):
-    task = Config("", problem.backward, problem.itemsize == 8, pooled=problem.pooled)
-    return stage(plan(problem, hardware), hardware, task, problem.backward and not problem.pooled)
+def launches_of(problem, hardware=H200, choice=None):
+    math = MathConfig(problem.backward, problem.itemsize == 8, pooled=problem.pooled)
+    sums_batch = problem.backward and not problem.pooled
+    return launches_for(schedule(problem, hardware, choice), hardware, "norm", math, sums_batch)
 
 
 @st.composite
@@ -61,8 +61,8 @@ def test_snapshots():
     ]:
         for last in (False, True):
             launches = [
-                f"{s.config.stage} {s.grid}x({s.config.tile_rows},{s.config.tile_channels},{s.config.tile_span})"
-                for s in stages_of(describe(*case, last)).launches
+                f"{s.config.launch.stage} {s.grid}x({s.config.tile.rows},{s.config.tile.channels},{s.config.tile.span})"
+                for s in launches_of(describe(*case, last)).launches
             ]
             lines.append(
                 f"{' '.join(map(str, case))} {'last' if last else 'first'}: {', '.join(launches)}"
@@ -88,7 +88,7 @@ instance 8 512 31999 last: reduce 2944x(64,64,1), merge 4096x(1,1,1), apply 6400
 @seeded
 @given(problems(), st.sampled_from(DEVICES))
 def test_jobs_cover_the_problem_within_32_bits(problem, hardware):
-    chosen = plan(problem, hardware)
+    chosen = schedule(problem, hardware)
     seen = chosen.problem
     for tiling in (chosen.tiling, chosen.apply_tiling):
         assert tiling.rows * tiling.row_steps * tiling.row_chunks >= seen.rows
@@ -99,7 +99,7 @@ def test_jobs_cover_the_problem_within_32_bits(problem, hardware):
         ) * seen.span < 2**31 - 2**20
         assert max(tiling.rows * tiling.row_steps, tiling.span * tiling.span_steps) < 2**30
         assert tiling.rows * tiling.channels * tiling.span <= 128 * 32 * tiling.warps
-    assert all(0 < launch.grid < 2**31 for launch in stages_of(problem, hardware).launches)
+    assert all(0 < launch.grid < 2**31 for launch in launches_of(problem, hardware).launches)
 
 
 @seeded
@@ -108,24 +108,21 @@ def test_forward_kernels_do_not_depend_on_the_batch(problem, hardware):
     """So a sample's sums run in the same order, and give the same bits, in any batch."""
     together = dataclasses.replace(problem, backward=False)
     alone = dataclasses.replace(together, samples=1)
-    assert plan(together, hardware).tiling == plan(alone, hardware).tiling
-    kernels = [
-        [(s.config, s.warps) for s in stages_of(p, hardware).launches] for p in (together, alone)
-    ]
+    assert schedule(together, hardware).tiling == schedule(alone, hardware).tiling
+    kernels = [[s.config for s in launches_of(p, hardware).launches] for p in (together, alone)]
     assert kernels[0] == kernels[1]
 
 
 @seeded
 @given(problems(), st.sampled_from([None, Choice("pipelined", Tile(1, 1))]))
 def test_a_pipelined_program_waits_only_for_earlier_tickets(problem, choice):
-    with forced(choice):
-        launch = stages_of(problem).launches[0]
-    if launch.config.stage != "pipelined":
+    launch = launches_of(problem, H200, choice).launches[0]
+    if launch.config.launch.stage != "pipelined":
         return
     size, chunks = launch.sizes, launch.sizes.row_chunks * launch.sizes.span_chunks
     columns = size.blocks * size.pieces
     # The first part of a set is applied soonest, and its last part is reduced latest.
-    if launch.config.across:
+    if launch.config.tile.channels_inner:
         last_part = (chunks - 1) * columns + size.pieces - 1
     else:
         last_part = size.pieces * chunks - 1
@@ -137,20 +134,19 @@ def test_a_pipelined_program_waits_only_for_earlier_tickets(problem, choice):
 @given(
     problems(),
     st.sampled_from(DEVICES),
-    st.sampled_from([None, Choice("cluster", Tile(4, 4), owners=8)]),
+    st.sampled_from([None, Choice("cluster", Tile(4, 4), cluster=8)]),
 )
 def test_a_cluster_is_one_sets_programs(problem, hardware, choice):
-    with forced(choice):
-        launches = stages_of(problem, hardware).launches
+    launches = launches_of(problem, hardware, choice).launches
     for launch in launches:
-        if launch.config.stage == "cluster":
+        if launch.config.launch.stage == "cluster":
             assert (
                 launch.cluster
                 == launch.sizes.parts
-                <= min(hardware.cluster, launch.config.tile_parts)
+                <= min(hardware.cluster, launch.config.tile.parts)
             )
             assert launch.grid == launch.sizes.samples * launch.sizes.blocks * launch.cluster
-            assert not launch.config.across
+            assert not launch.config.tile.channels_inner
         else:
             assert launch.cluster == 1
 
@@ -166,17 +162,17 @@ def test_reciprocals_divide_exactly(value, divisor, nudge):
 @seeded
 @given(problems())
 def test_other_devices_get_nothing_that_is_nvidias(problem):
-    for launch in stages_of(problem, Hardware()).launches:
+    for launch in launches_of(problem, Hardware()).launches:
         config = launch.config
-        assert config.stage != "pipelined"
-        assert not any([config.pdl, config.pdl_trigger, config.prefetch])
-        assert launch.warps <= 16  # 1,024 threads where a warp has 64
+        assert config.launch.stage != "pipelined"
+        assert not any([config.launch.pdl, config.launch.pdl_trigger, config.tile.prefetch])
+        assert config.launch.warps <= 16  # 1,024 threads where a warp has 64
 
 
 @seeded
 @given(problems(), st.sampled_from(DEVICES))
 def test_scratch_is_small(problem, hardware):
-    stages = stages_of(problem, hardware)
+    stages = launches_of(problem, hardware)
     scratch = stages.scratch * max(problem.itemsize, 4) + 4 * stages.counters
     allowed = problem.samples * (problem.sample_bytes / 10 + 16 * problem.channels) + 2**20
     assert scratch < allowed
@@ -187,10 +183,10 @@ def test_scratch_is_small(problem, hardware):
 def test_scratch_grows_no_faster_than_the_input(problem, size):
     if getattr(problem, size) == 1 and (size != "samples" or problem.pooled):
         return  # growing it would change the layout or the norm
-    if plan(problem, H200).schedule in ("single", "cluster"):
+    if schedule(problem, H200).name in ("single", "cluster"):
         return  # they need next to none
     larger = dataclasses.replace(problem, **{size: 10 * getattr(problem, size)})
-    assert stages_of(larger).scratch <= 11 * stages_of(problem).scratch + 2**18
+    assert launches_of(larger).scratch <= 11 * launches_of(problem).scratch + 2**18
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -204,10 +200,10 @@ def test_many_resolutions_share_few_kernels(op, samples, channels, itemsize, las
         [rng.randint(8, 512) * rng.randint(8, 512) for _ in range(200)],
     ):
         kernels = {
-            (launch.config, launch.warps)
+            launch.config
             for positions in sizes
             for backward in (False, True)
-            for launch in stages_of(
+            for launch in launches_of(
                 describe(op, samples, channels, positions, last, 32, itemsize, backward)
             ).launches
         }

@@ -1,0 +1,154 @@
+"""Every private name of torch that normops uses, and every version test, each with its reason."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame, guards
+from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+_C: Any = torch._C
+
+# Stock's CUDA GroupNorm returns contiguous tensors before this release, and channels last since.
+GROUP_NORM_KEEPS_LAYOUT = torch.__version__ >= "2.15.0a0"
+
+# What C++ that is built against this torch must agree with it on.
+ABI_FLAG = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+
+# The public forms of these take microseconds, which every call would pay.
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+empty_strided_cuda = guards._empty_strided_cuda  # type: ignore[attr-defined]
+any_requires_grad = _C._any_requires_grad
+
+# These have no public form.
+no_torch_function = _C.DisableTorchFunction
+no_dispatch_modes = _disable_current_modes
+below_autograd = _C._AutoDispatchBelowAutograd
+privateuse1_name = _C._get_privateuse1_backend_name
+foreach_copy = torch._foreach_copy_
+dispatch_table = _C._dispatch_dump
+DispatchKey, DispatchKeySet = _C.DispatchKey, _C.DispatchKeySet
+
+
+def tensor_guards(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Dynamo's check, in C++, that other tensors have these types, dtypes, shapes and strides."""
+    sizes: Any = [list(Tensor.size(tensor)) for tensor in tensors]
+    strides: Any = [list(Tensor.stride(tensor)) for tensor in tensors]
+    return guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+
+
+def fast_apply(function: Any) -> Any:
+    """`Function.apply` adds only checks for torch.func to its base class's."""
+    return super(torch.autograd.Function, function).apply
+
+
+# The dispatcher
+
+
+def arguments_of(op: Any) -> list[Any]:
+    return op._schema.arguments
+
+
+def has_kernel(op: Any, key: str) -> bool:
+    """One of its own, not a fallback."""
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def is_callable_at(op: Any, key: str) -> bool:
+    return _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)
+
+
+def python_registration(op: Any, key: str) -> set[str]:
+    """`torch.library`'s record of a Python kernel there, if there is one."""
+    return {f"{op.name().replace('::', '/')}/{key}"} & torch.library._impls
+
+
+def destroy(library: Any, replaced: Iterable[str] = ()) -> None:
+    """The public way is to wait for garbage collection. It drops the records that we replaced."""
+    library._destroy()
+    torch.library._impls.update(replaced)
+
+
+def forget_dispatch(op: Any) -> None:
+    """Tracing resolves keys through this cache, and a stale entry drops gradients silently."""
+    op._dispatch_cache.clear()
+
+
+# Modes, transforms and tracing
+
+
+def has_tangent(tensors: Sequence[Tensor | None]) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    )
+
+
+def keys_of(tensor: Tensor) -> int:
+    return _C._dispatch_keys(tensor).raw_repr()
+
+
+def is_traced(tensor: Any) -> bool:
+    """Whether it stands for an ordinary tensor while a compiler traces."""
+    return type(tensor) in (FakeTensor, FunctionalTensor)
+
+
+def tracing_mode_is_active() -> bool:
+    """PyTorch's own dispatch modes, which record or fake ops. A user's modes only watch them."""
+    keys = _C._TorchDispatchModeKey.__members__.values()
+    return any(_C._get_dispatch_mode(key) is not None for key in keys)
+
+
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 reads the public function as True under `torch.compile` as well."""
+    return torch.compiler._is_exporting_flag
+
+
+def in_torch_compile() -> bool:
+    """Unlike `torch.compiler.is_compiling`, this holds inside kernels, and not for export."""
+    return TracingContext.try_get() is not None and not is_exporting()
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep our own bookkeeping ops from modes, which may count on seeing the same ops twice."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        yield
+
+
+# Dynamo and Inductor
+
+
+def hide_from_dynamo(function: Any) -> None:
+    """Dynamo would trace a kernel that runs eagerly inside a compiled region.
+
+    Unlike `torch.compiler.disable`, marking its code costs a call nothing.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Fake tensors have no addresses to tell aliases by."""
+    return tensor.untyped_storage()._cdata
+
+
+def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any] | None) -> Any:
+    """What `torch.compile`'s default backend does. Importing Inductor takes seconds."""
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
+    patches = list_mode_options(mode or "default") | (options or {})
+    return compile_fx(module, inputs, config_patches=patches)

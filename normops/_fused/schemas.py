@@ -1,0 +1,46 @@
+"""Our ops. Each is an overload named for the release, because compilers' disk caches know an op by
+its name alone. A dtype is passed by name, since AOTInductor in torch 2.11 garbles a ScalarType.
+"""
+
+from typing import Any
+
+import torch
+
+from .._version import __version__
+
+library = torch.library.Library("normops", "FRAGMENT")
+
+
+def _define(name: str, signature: str, *tags: torch.Tag) -> Any:
+    overload = "v" + __version__.replace(".", "_")
+    library.define(f"{name}.{overload}{signature}", tags=(torch.Tag.pt2_compliant_tag, *tags))
+    return getattr(getattr(torch.ops.normops, name), overload)
+
+
+# What `functional` and rewritten graphs call. A compiler sees it as `forward` and a few stock ops.
+fused_norm = _define(
+    "fused_norm",
+    "(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean,"
+    " Tensor(b!)? running_var, Tensor? residual, str norm, int groups, bool training,"
+    " float momentum, float eps, str? activation, float negative_slope, str? dtype) -> Tensor",
+)
+
+# It mutates nothing, so that a compiler may run it twice. Running statistics that it is given are
+# frozen. With `tracks` it returns this batch's terms for them, after y and the packed statistics.
+forward = _define(
+    "fused_norm_forward",
+    "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"
+    " Tensor? residual, str norm, int groups, bool tracks, float eps, str? activation,"
+    " float negative_slope, str? dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+    torch.Tag.needs_exact_strides,
+)
+
+# The derivative of both. A gradient that is not wanted is None.
+backward = _define(
+    "fused_norm_backward",
+    "(Tensor grad, Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor statistics,"
+    " float negative_slope, str norm, int groups, bool training, str? activation,"
+    " bool per_sample, str? bias_dtype, bool input_grad, bool weight_grad, bool bias_grad,"
+    " bool residual_grad) -> (Tensor, Tensor, Tensor, Tensor)",
+    torch.Tag.needs_exact_strides,
+)

@@ -1,0 +1,164 @@
+"""The specs of the fused norm, `activation(norm(x) · weight + bias + residual)`."""
+
+import math
+from typing import Any
+
+from .._activations import ACTIVATIONS
+from .._kernels.arguments import Scalars, Tensors
+from .._planner import layout
+from .._planner.spec import Derivative, Norm, Scalar, Signature, Spec, Strides, accumulation_type
+from .._runtime.signature import CHANNELS_LAST, preserved
+from .._runtime.validation import require, validate
+from . import schemas
+
+NORMS = "group_norm", "batch_norm", "instance_norm"
+
+Maybe = Signature | None
+
+
+def norm_of(
+    name: str, groups: int, training: bool, activation: str | None, weight: Any, bias: Any
+) -> Norm:
+    """`weight` and `bias` are tensors or their signatures."""
+    norm = Norm.of(name, groups, training, activation)
+    matrices = any(t is not None and len(t.shape) == 2 for t in (weight, bias))
+    return norm._replace(per_sample=matrices and not norm.pooled)
+
+
+def check(norm: Norm, inputs: Tensors, dtype: str | None = None) -> None:
+    x, residual, running = inputs.x, inputs.residual, (inputs.running_mean, inputs.running_var)
+    require(norm.name in NORMS and (norm.activation is None or norm.activation in ACTIVATIONS))
+    validate(norm, x, (inputs.weight, inputs.bias), running, (residual,))
+    dtypes = x.dtype, accumulation_type(x.dtype)
+    require(dtype is None or dtype in dtypes)
+    require(residual is None or (residual.shape == x.shape and residual.dtype in dtypes))
+    require(norm.source == "input" or all(running))
+
+
+def check_functional(norm: Norm, inputs: Tensors, dtype: str | None = None) -> None:
+    """`torch.nn.functional` also rejects statistics of a single value."""
+    check(norm, inputs, dtype)
+    shape = inputs.x.shape
+    require(
+        norm.source != "input" or math.prod(shape) > (norm.groups or math.prod(norm.sets(shape)))
+    )
+
+
+def statistics_shape(norm: Norm, shape: Any) -> tuple[int, ...]:
+    """The mean, its rounding error and rstd. Frozen statistics have no error."""
+    return (3 if norm.source == "input" else 2, *norm.sets(shape))
+
+
+def derivative(norm: Norm, bias_dtype: str | None) -> Derivative:
+    # Only an activation's derivative reads these, and stock would let a caller change them.
+    recomputed = ("bias", "residual") if norm.activation else (None, None)
+    training = norm.source == "input"
+    return Derivative(
+        schemas.backward,
+        inputs=("x", "weight", "bias", "residual"),
+        saved=("x", "weight", *recomputed, "mean"),
+        scalars=("negative_slope",),
+        constants=(
+            norm.name, norm.groups or 0, training, norm.activation, norm.per_sample, bias_dtype
+        ),
+    )  # fmt: skip
+
+
+def differentiable(
+    norm: Norm, inputs: Tensors, scalars: Scalars, strides: Strides, dtype: str | None = None
+) -> Spec:
+    """Returns y alone, in `strides`, and updates the running statistics."""
+    x = inputs.x
+    statistics = layout.dense(statistics_shape(norm, x.shape), accumulation_type(x.dtype))
+    updates = norm.source == "input" and inputs.running_mean is not None
+    return Spec(
+        norm,
+        "forward",
+        inputs,
+        Tensors(out=Signature(x.shape, strides, dtype or x.dtype), mean=statistics),
+        returns=("out",),
+        scalars=scalars,
+        statistics="packed",
+        running="update" if updates else None,
+        # Stock's InstanceNorm marks its buffers as written; its BatchNorm does not.
+        bumps_versions=updates and not norm.pooled,
+        derivative=derivative(norm, inputs.bias and inputs.bias.dtype),
+    )
+
+
+def in_layout(norm: Norm, inputs: Tensors, scalars: Scalars, strides: Strides) -> Spec:
+    """`differentiable`, with x copied to the output's strides first if it has others."""
+    x = inputs.x
+    if layout.has_layout(x, strides):
+        return differentiable(norm, inputs, scalars, strides)
+    first = strides == layout.contiguous(x.shape)
+    copy = inputs._replace(x=x._replace(strides=strides, aligned=True))
+    return differentiable(norm, copy, scalars, strides)._replace(
+        relayout="contiguous_format" if first else CHANNELS_LAST[len(x.shape)],
+        spared_by="keep_layout" if layout.is_channels_last(x) else None,
+    )
+
+
+# One function for each op in `schemas`, with its arguments.
+
+
+def fused_norm(
+    input: Signature, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
+    residual: Maybe, norm: str, groups: int, training: bool, momentum: Scalar, eps: Scalar,
+    activation: str | None, negative_slope: Scalar, dtype: str | None,
+) -> Spec:  # fmt: skip
+    kind = norm_of(norm, groups, training, activation, weight, bias)
+    inputs = Tensors(input, residual, None, weight, bias, running_mean, running_var)
+    check_functional(kind, inputs, dtype)
+    scalars = Scalars(eps, momentum, negative_slope)
+    return differentiable(kind, inputs, scalars, preserved(input), dtype)
+
+
+def forward(
+    input: Signature, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
+    residual: Maybe, norm: str, groups: int, tracks: bool, eps: Scalar, activation: str | None,
+    negative_slope: Scalar, dtype: str | None,
+) -> Spec:  # fmt: skip
+    kind = norm_of(norm, groups, running_mean is None, activation, weight, bias)
+    inputs = Tensors(input, residual, None, weight, bias, running_mean, running_var)
+    check(kind, inputs, dtype)
+    require(not tracks or (kind.source == "input" and kind.groups is None))
+    spec = differentiable(kind, inputs, Scalars(eps, None, negative_slope), preserved(input), dtype)
+    term = layout.dense(input.shape[1:2], accumulation_type(input.dtype)) if tracks else None
+    return spec._replace(
+        outputs=spec.outputs._replace(running_mean=term, running_var=term),
+        returns=("out", "mean", *(("running_mean", "running_var") if tracks else (None, None))),
+        running="store" if tracks else None,
+    )
+
+
+def backward(
+    grad: Signature, input: Signature, weight: Maybe, bias: Maybe, residual: Maybe,
+    statistics: Signature, negative_slope: Scalar, norm: str, groups: int,
+    training: bool, activation: str | None, per_sample: bool, bias_dtype: str | None,
+    input_grad: bool, weight_grad: bool, bias_grad: bool, residual_grad: bool,
+) -> Spec:  # fmt: skip
+    kind = Norm.of(norm, groups, training, activation)._replace(per_sample=per_sample)
+    validate(kind, input, (weight, bias), others=(grad, residual, statistics))
+    wide = accumulation_type(input.dtype)
+    require(all(t.shape == input.shape for t in (grad, residual) if t))
+    require((statistics.shape, statistics.dtype) == (statistics_shape(kind, input.shape), wide))
+
+    dx = Signature(input.shape, preserved(input), input.dtype)
+    shape = input.shape[0 if per_sample else 1 : 2]
+    outputs = Tensors(
+        out=dx if input_grad else None,
+        dweight=layout.dense(shape, weight.dtype) if weight and weight_grad else None,
+        dbias=layout.dense(shape, bias_dtype or wide) if bias_grad else None,
+        dresidual=dx._replace(dtype=residual.dtype) if residual and residual_grad else None,
+    )
+    passes_through = residual_grad and activation is None
+    return Spec(
+        kind,
+        "backward",
+        Tensors(input, residual, grad, weight, bias, mean=statistics),
+        outputs,
+        returns=("out", "dweight", "dbias", "dy" if passes_through else "dresidual"),
+        scalars=Scalars(negative_slope=negative_slope),
+        statistics="packed",
+    )

@@ -1,0 +1,176 @@
+"""Spell a schedule out as launches of the kernel, and lay out the scratch that they share."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from .._kernels.arguments import Config, LaunchConfig, MathConfig, Sizes, TileConfig
+from .problem import Hardware
+from .schedule import Schedule
+from .tiling import WARP, Tiling, ceil_div, is_ragged, power_of_two, straddles
+
+PARTIALS_PER_THREAD = 8  # that a merge loads at a time
+MAX_PARTIALS_PER_WARP = PARTIALS_PER_THREAD * WARP
+TERMS_PER_THREAD = 4  # that `batch_sum` loads at a time
+SECTOR_CHANNELS = 8  # fp32 terms in a 32-byte sector, the least that memory delivers
+SMALL_STAGE_WARPS = 4  # of `batch_sum`, and of a merge that is too long for one warp
+
+
+class Launch(NamedTuple):
+    config: Config
+    grid: int
+    sizes: Sizes
+    cluster: int = 1
+
+
+class Launches(NamedTuple):
+    launches: tuple[Launch, ...]
+    scratch: int  # values of the accumulation type
+    counters: int  # int32 zeros
+
+
+def launches_for(
+    schedule: Schedule,
+    hardware: Hardware,
+    norm: str,
+    math: MathConfig,
+    sums_batch: bool,
+    ranks: int = 0,
+) -> Launches:
+    """`ranks` is the number of partials, where SyncBatchNorm's ranks have made them."""
+    problem, tiling = schedule.problem, schedule.tiling
+    sets = problem.samples * problem.groups
+    parts = tiling.parts * (problem.width if schedule.columns else 1)
+    single = schedule.name == "single"
+    leaves_errors = math.correct_mean and not single  # for `batch_sum` to correct the terms with
+    terms = tiling.chunks if problem.backward else 1
+    coefficients = 1 if schedule.name == "three_stage" else 0
+    terms_at = 0 if single or not problem.reduces else 4 * sets * (parts + coefficients)
+    errors_at = terms_at + (2 * problem.samples * terms * problem.channels if sums_batch else 0)
+    scratch = errors_at + (sets if sums_batch and leaves_errors else 0)
+
+    def tiled(stage: str, tiling: Tiling, merges: bool = False) -> Launch:
+        programs = problem.samples * tiling.jobs
+        sizes = Sizes(
+            problem.samples, problem.rows, problem.channels, problem.span, problem.width,
+            problem.groups, tiling.block_groups, tiling.blocks, tiling.pieces, tiling.row_chunks,
+            tiling.row_steps, tiling.span_chunks, tiling.span_steps, programs,
+            ranks or parts, schedule.lag, 0, terms, 0, terms_at, errors_at,
+        )  # fmt: skip
+        tile = _tile_config(stage, schedule, tiling)
+        if stage == "cluster":
+            tile = replace(tile, parts=power_of_two(hardware.cluster))
+        elif merges:
+            at_once = max(MAX_PARTIALS_PER_WARP * tiling.warps // tile.groups, 1)
+            tile = replace(tile, parts=min(at_once, MAX_PARTIALS_PER_WARP))
+        config = Config(
+            replace(math, reuse_dz=stage == "apply" and math.dresidual),
+            tile,
+            LaunchConfig(norm, stage, tiling.warps, hardware.nvidia),
+        )
+        return Launch(config, programs + schedule.lag, sizes, parts if stage == "cluster" else 1)
+
+    if not problem.reduces:
+        launches = [tiled("apply", schedule.apply_tiling)]
+        if not problem.applies:  # all that is left is to merge the partials of other ranks
+            launches = [_merge(norm, math, launches[0].sizes)]
+    elif schedule.name == "two_stage":
+        launches = [tiled("reduce", tiling), tiled("apply", tiling, merges=True)]
+    elif schedule.name == "three_stage":
+        launches = [tiled("reduce", tiling)]
+        launches.append(_merge(norm, math, launches[0].sizes))
+        if problem.applies:
+            launches.append(tiled("apply", schedule.apply_tiling))
+    else:
+        launches = [tiled(schedule.name, tiling, merges=not single)]
+
+    if sums_batch:
+        last = launches[-1]
+        # It shares a launch with apply, unless it needs the result of a merge inside that launch.
+        needs_merge = math.correct_mean or not problem.backward
+        if last.config.launch.stage == "apply" and not (last.config.tile.parts and needs_merge):
+            launches[-1] = _with_batch_sum(last)
+        else:
+            alone = Config(
+                replace(math, correct_mean=leaves_errors, activation=None),
+                TileConfig(),
+                LaunchConfig(norm, "batch_sum", SMALL_STAGE_WARPS),
+            )
+            launches.append(_with_batch_sum(Launch(alone, 0, last.sizes)))
+    if hardware.pdl:
+        launches = [
+            _with_launch(each, pdl=True, pdl_early=index > 0, pdl_trigger=index < len(launches) - 1)
+            for index, each in enumerate(launches)
+        ]
+    counters = 1 + problem.samples * tiling.blocks if schedule.name == "pipelined" else 0
+    launches = [each._replace(sizes=each.sizes.with_reciprocals()) for each in launches]
+    return Launches(tuple(launches), scratch, counters)
+
+
+def _tile_config(stage: str, schedule: Schedule, tiling: Tiling) -> TileConfig:
+    problem, groups = schedule.problem, power_of_two(tiling.block_groups)
+    if problem.width == 1:
+        grouping = "channel"
+    elif schedule.columns:
+        grouping = "columns"
+    else:
+        even = groups == 1 or problem.width == power_of_two(problem.width)
+        grouping = "even" if even else "uneven"
+    # Triton gives a vector to each thread, along the contiguous axis and then along the rows.
+    covered = tiling.warps * WARP * tiling.vector
+    contiguous = tiling.channels if problem.channels_last else tiling.span
+    # Programs go in memory order, unless a set's must be adjacent.
+    inner = problem.channels_last or (problem.rows > 1 and stage in ("reduce", "apply"))
+    row_loops = tiling.steps > 1 and problem.rows > 1
+    span_loops = tiling.steps > 1 and problem.span > 1
+    return TileConfig(
+        channels_last=problem.channels_last,
+        channels_inner=inner and stage != "cluster",
+        rows=tiling.rows,
+        channels=tiling.channels,
+        span=tiling.span,
+        groups=groups,
+        lane_rows=min(max(covered // contiguous, 1), tiling.rows),
+        lane_span=min(covered, tiling.span),
+        vector=tiling.vector,
+        ragged=is_ragged(problem, tiling.vector),
+        straddles=straddles(problem, tiling),
+        row_loops=row_loops,
+        span_loops=span_loops,
+        loops=row_loops or span_loops,
+        grouping=grouping,
+        weighted=grouping != "channel" and not problem.pooled,
+        prefetch=schedule.prefetch if row_loops or span_loops else 0,
+    )
+
+
+def _merge(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
+    """A program for each set. One warp needs no barriers, so it is quickest on few partials."""
+    warps = 1 if sizes.parts <= MAX_PARTIALS_PER_WARP else SMALL_STAGE_WARPS
+    config = Config(
+        replace(math, activation=None),
+        TileConfig(parts=MAX_PARTIALS_PER_WARP * warps),
+        LaunchConfig(norm, "merge", warps),
+    )
+    sizes = sizes._replace(block_groups=1, blocks=sizes.groups)
+    return Launch(config, sizes.samples * sizes.groups, sizes)
+
+
+def _with_batch_sum(launch: Launch) -> Launch:
+    sizes, config = launch.sizes, launch.config
+    sums = sizes.samples if config.math.per_sample and config.math.backward else 1
+    if sizes.samples * sizes.terms // sums <= TERMS_PER_THREAD and not launch.grid:
+        rows, channels = TERMS_PER_THREAD, WARP
+    else:  # many terms want a tall tile
+        values = TERMS_PER_THREAD * WARP * config.launch.warps
+        rows, channels = values // SECTOR_CHANNELS, SECTOR_CHANNELS
+    programs = sums * ceil_div(sizes.channels, channels)
+    return launch._replace(
+        config=replace(config, tile=replace(config.tile, sum_rows=rows, sum_channels=channels)),
+        grid=launch.grid + programs,
+        sizes=sizes._replace(sum_programs=programs),
+    )
+
+
+def _with_launch(launch: Launch, **changes: Any) -> Launch:
+    config = launch.config
+    return launch._replace(config=replace(config, launch=replace(config.launch, **changes)))

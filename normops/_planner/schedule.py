@@ -1,0 +1,51 @@
+"""Turn the rules' choice into a schedule that the problem and the device allow, with its tiles."""
+
+from dataclasses import dataclass, replace
+
+from .problem import Hardware, Problem
+from .rules import Choice, choose
+from .tiling import Tiling, ceil_div, fit
+
+
+@dataclass(frozen=True)
+class Schedule:
+    name: str
+    problem: Problem  # as the kernel sees it
+    tiling: Tiling
+    apply_tiling: Tiling
+    lag: int
+    prefetch: int
+    columns: bool
+
+
+def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None) -> Schedule:
+    choice = choice or choose(problem, hardware)
+    name = choice.schedule
+    if not problem.reduces or (not problem.applies and name != "single"):
+        name = "three_stage"
+    columns = choice.columns and name == "three_stage" and (problem.channels_last or problem.pooled)
+    if columns:
+        # A set with one weight has no need of channels: its span can be laid along them.
+        span = problem.span
+        problem = replace(
+            problem, channels=problem.channels * span, width=problem.width * span, span=1
+        )
+    tiled = replace(problem, width=1) if columns else problem
+    programs_per_set = {"single": 1, "cluster": choice.cluster}.get(name, 0)
+    tiling = apply_tiling = fit(tiled, choice.tile, choice.steps, programs_per_set)
+    if name == "cluster" and tiling.parts == 1:
+        name = "single"
+    elif name == "cluster" and tiling.parts > hardware.cluster:
+        name = "two_stage"  # the same steps, with the end of a launch for the barrier
+    if name == "three_stage" and choice.apply_tile:
+        apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
+    lag = _lag(problem, tiling, choice.lag_bytes) if name == "pipelined" else 0
+    prefetch = choice.prefetch if hardware.nvidia else 0
+    return Schedule(name, problem, tiling, apply_tiling, lag, prefetch, columns)
+
+
+def _lag(problem: Problem, tiling: Tiling, slack_bytes: int) -> int:
+    """No shorter than the run of tickets that holds a set's parts, or the kernel could hang."""
+    run = tiling.jobs if problem.channels_last else tiling.parts
+    slack = ceil_div(slack_bytes * tiling.jobs, problem.sample_bytes)
+    return min(run + slack, problem.samples * tiling.jobs)

@@ -1,0 +1,76 @@
+"""What `explain()` collects, and how it reads."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+
+HEADER = ("op", "direction", "shape", "dtype", "layout", "calls", "copies", "what ran")
+ADVICE = {
+    "keep_layout": "enable(keep_layout=True) would spare {} copies between layouts.",
+    "keep_dtype": "enable(keep_dtype=True) would spare {} casts to fp32.",
+}
+
+
+class Row(NamedTuple):
+    op: str
+    direction: str
+    shape: tuple[int, ...]
+    dtype: str
+    layout: str
+    copies: int  # by each call
+    outcome: str
+    spared_by: str | None  # the option that would spare those copies
+
+
+class Report:
+    """The distinct calls in an `explain()` block. `print` it."""
+
+    def __init__(self) -> None:
+        self.rows: Counter[Row] = Counter()
+        self.notes: list[str] = []
+
+    def __str__(self) -> str:
+        table = [HEADER] + [
+            (*map(str, row[:5]), str(count), str(count * row.copies), row.outcome)
+            for row, count in self.rows.items()
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+        spared: Counter[str] = Counter()
+        for row, count in self.rows.items():
+            if row.spared_by and row.copies:
+                spared[row.spared_by] += count * row.copies
+        advice = [ADVICE[option].format(count) for option, count in spared.items()]
+        calls = lines if self.rows else ["No norm reached normops."]
+        return "\n".join([*calls, "", *self.notes, *advice])
+
+    __repr__ = __str__
+
+
+active: list[Report] = []
+
+
+def record(
+    op: str,
+    direction: str,
+    x: torch.Tensor,
+    outcome: str,
+    copies: int = 0,
+    spared_by: str | None = None,
+) -> None:
+    shape = tuple(size if isinstance(size, int) else str(size) for size in torch.Tensor.size(x))
+    dtype = str(x.dtype).removeprefix("torch.")
+    row = Row(op, direction, shape, dtype, _layout_of(x), copies, outcome, spared_by)  # type: ignore[arg-type]
+    for report in active:
+        report.rows[row] += 1
+
+
+def _layout_of(x: torch.Tensor) -> str:
+    if x.layout != torch.strided:
+        return str(x.layout).removeprefix("torch.")
+    # By unit strides alone, which symbolic sizes show without a guard.
+    unit = [isinstance(stride, int) and stride == 1 for stride in torch.Tensor.stride(x)]
+    if not unit or unit[-1]:
+        return "channels first"
+    return "channels last" if len(unit) > 2 and unit[1] else "strided"

@@ -1,0 +1,43 @@
+"""The autograd node that a `Derivative` describes. `executor.cpp` has its twin.
+
+Stock's derivatives would copy channels-last tensors and round the saved statistics to 16 bits.
+Calls that need neither keep stock's nodes.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._planner.spec import ABSENT, Derivative
+
+
+def attach(derivative: Any, values: Any, result: Any) -> Tensor:
+    """Give `values[result]`, which is computed already, its node. `values` is indexed by slots."""
+    return _apply((derivative, values, result), *[values[slot] for slot in derivative.inputs])
+
+
+class NormOps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Derivative, Any, Any], *inputs: Tensor | None) -> Tensor:
+        derivative, values, result = call
+        ctx.save_for_backward(*[values[slot] for slot in derivative.saved])
+        scalars = [0.0 if slot == ABSENT else values[slot] for slot in derivative.scalars]
+        ctx.op, ctx.rest = (
+            derivative.op,
+            (*scalars, *derivative.constants, *ctx.needs_input_grad[1:]),
+        )
+        return values[result]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if torch.compiler.is_compiling():  # compiled autograd, which cannot trace the guard below
+            return None, *ctx.op(grad, *saved, *ctx.rest)
+        with _compat.no_torch_function():
+            return None, *ctx.op(grad, *saved, *ctx.rest)
+
+
+_apply = _compat.fast_apply(NormOps)
+_compat.hide_from_dynamo(NormOps.backward)

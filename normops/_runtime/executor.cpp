@@ -1,0 +1,501 @@
+// The C++ executor: replays the launch plans that Python makes. It knows no norm.
+//
+// Each kernel here stands above a Python kernel for the same op and key, and hands it every call
+// that is not a plain one. Python is reached only through dispatcher ops, so nothing here holds a
+// Python object or the GIL. Globals are leaked on purpose: threads may outlive their destructors.
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty_strided_ops.h>
+#include <c10/core/DeviceGuard.h>
+#include <dlfcn.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include <bit>
+
+namespace normops {
+
+using at::Tensor;
+using c10::IValue;
+using Ints = std::vector<int64_t>;
+using Stack = torch::jit::Stack;
+using Values = c10::SmallVector<IValue, 32>;  // by slot: the op's arguments, then allocations
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+constexpr int64_t kAbsent = -1;
+constexpr uintptr_t kAlignment = 16;
+constexpr size_t kPlansPerGeneration = 4096;
+
+// Plans arrive as nested tuples, in the order of each struct's `fields`. `_planner/plan.py` says
+// what they mean. A vector stands for an optional value too.
+
+struct Allocation {
+  Ints shape, strides;
+  int64_t dtype;
+  bool zeroed;
+  auto fields() { return std::tie(shape, strides, dtype, zeroed); }
+};
+
+struct Copy {
+  int64_t target, source;
+  auto fields() { return std::tie(target, source); }
+};
+
+struct Launch {
+  int64_t function, grid, threads, shared, attributes, attribute_count;
+  Ints tail;  // the parameters after the pointers and scalars
+  auto fields() {
+    return std::tie(function, grid, threads, shared, attributes, attribute_count, tail);
+  }
+};
+
+struct Derivative {
+  IValue op;
+  Ints inputs, saved, scalars;
+  std::vector<IValue> constants;
+  auto fields() { return std::tie(op, inputs, saved, scalars, constants); }
+};
+
+struct Plan {
+  bool declined = false;
+  int64_t counter;
+  IValue relayout;
+  std::vector<Allocation> allocations;
+  std::vector<Copy> copies_in;
+  Ints pointers, scalars;
+  int64_t context;  // CUDA's, for direct launches; 0 where Python launches
+  std::vector<Launch> direct_launches;
+  IValue python_launches;
+  std::vector<Copy> copies_out;
+  Ints mutated;
+  bool bumps_versions;
+  Ints results;
+  std::vector<Derivative> derivative;
+  auto fields() {
+    return std::tie(counter, relayout, allocations, copies_in, pointers, scalars, context,
+                    direct_launches, python_launches, copies_out, mutated, bumps_versions, results,
+                    derivative);
+  }
+};
+
+struct Redirect {
+  IValue target;
+  int64_t missing, max_rank;
+  auto fields() { return std::tie(target, missing, max_rank); }
+};
+
+struct Route {
+  int64_t planner;
+  std::vector<Redirect> redirect;
+  auto fields() { return std::tie(planner, redirect); }
+};
+
+template <class T>
+void parse(const IValue& from, T& to) {
+  if constexpr (std::is_same_v<T, IValue>) {
+    to = from;
+  } else if constexpr (std::is_integral_v<T>) {
+    to = from.to<T>();
+  } else if constexpr (requires { to.fields(); }) {
+    const auto& items = from.toTupleRef().elements();
+    TORCH_INTERNAL_ASSERT(items.size() == std::tuple_size_v<decltype(to.fields())>);
+    auto item = items.begin();
+    std::apply([&](auto&... field) { (parse(*item++, field), ...); }, to.fields());
+  } else {
+    for (const auto& item : from.toTupleRef().elements()) parse(item, to.emplace_back());
+  }
+}
+
+c10::OperatorHandle find_op(const std::string& name) {
+  auto dot = name.find('.');
+  auto overload = dot == name.npos ? "" : name.c_str() + dot + 1;
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(), overload);
+}
+
+IValue tuple_of(std::vector<IValue> items) { return c10::ivalue::Tuple::create(std::move(items)); }
+
+bool is_absent(const IValue& value) {
+  return value.isNone() || (value.isTensor() && !value.toTensor().defined());
+}
+
+Stack call_python(const char* name, Stack stack) {
+  find_op(name).redispatchBoxed(c10::DispatchKeySet(), &stack);
+  return stack;
+}
+
+// Set once by Python.
+uint64_t unusual_keys, autograd_keys;
+int32_t (*current_stream)(int32_t device, void** stream);
+
+std::atomic<bool> observed;
+std::array<std::atomic<int64_t>, 32> counts;
+
+// ---- The cache
+
+using Key = c10::SmallVector<int64_t, 96>;
+
+// Appends all that a plan may depend on. False for a value that only Python understands.
+bool describe(const IValue& value, Key& key) {
+  if (is_absent(value)) {
+    key.push_back(0);
+  } else if (value.isTensor()) {
+    const auto& tensor = value.toTensor();
+    if (!tensor.has_storage()) return false;
+    const void* base = tensor.storage().data();
+    auto address = reinterpret_cast<uintptr_t>(base) + tensor.storage_offset() * tensor.itemsize();
+    int64_t memory = !base ? 1 : address % kAlignment ? 2 : 3;
+    key.push_back(memory | int64_t(tensor.scalar_type()) << 8 | tensor.dim() << 16 |
+                  int64_t(tensor.device().type()) << 32 | int64_t(tensor.get_device() + 1) << 40);
+    key.append(tensor.sizes().begin(), tensor.sizes().end());
+    key.append(tensor.strides().begin(), tensor.strides().end());
+  } else if (value.isInt() || value.isBool()) {
+    key.append({1, value.isInt() ? value.toInt() : value.toBool()});
+  } else if (value.isString()) {
+    const auto& text = value.toStringRef();
+    key.push_back(text.size() + 1);
+    key.append(text.begin(), text.end());
+  } else if (value.isList()) {
+    key.push_back(value.toListRef().size() + 1);
+    for (const auto& item : value.toListRef())
+      if (!describe(item, key)) return false;
+  } else if (!value.isDouble()) {  // a plan serves any float
+    return false;
+  }
+  return true;
+}
+
+// Plans that went unused for a whole generation are dropped. A running call keeps its own alive.
+class Cache {
+ public:
+  using Entry = std::shared_ptr<const Plan>;
+
+  Entry find(const Key& key) {
+    std::lock_guard lock(mutex_);
+    if (auto found = young_.find(bytes(key)); found != young_.end()) return found->second;
+    auto found = old_.find(bytes(key));
+    return found == old_.end() ? nullptr : put(key, found->second);
+  }
+
+  Entry insert(const Key& key, Entry plan) {
+    std::lock_guard lock(mutex_);
+    return put(key, std::move(plan));
+  }
+
+  void clear() {
+    std::lock_guard lock(mutex_);
+    young_.clear();
+    old_.clear();
+  }
+
+ private:
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
+  static std::string_view bytes(const Key& key) {
+    return {reinterpret_cast<const char*>(key.data()), key.size_in_bytes()};
+  }
+
+  Entry put(const Key& key, Entry plan) {
+    if (young_.size() >= kPlansPerGeneration) old_ = std::exchange(young_, {});
+    return young_[std::string(bytes(key))] = std::move(plan);
+  }
+
+  std::mutex mutex_;  // never held during a call into Python, so it cannot deadlock with the GIL
+  std::unordered_map<std::string, Entry, Hash, std::equal_to<>> young_, old_;
+};
+
+Cache& cache = *new Cache;
+
+// ---- Replay
+
+double scalar_at(const Values& values, int64_t slot) {
+  return slot == kAbsent ? 0.0 : values[slot].toDouble();
+}
+
+Tensor tensor_at(const Values& values, int64_t slot) {
+  return slot == kAbsent || values[slot].isNone() ? Tensor() : values[slot].toTensor();
+}
+
+at::MemoryFormat memory_format(const std::string& name) {
+  if (name == "contiguous_format") return at::MemoryFormat::Contiguous;
+  return name == "channels_last" ? at::MemoryFormat::ChannelsLast
+                                 : at::MemoryFormat::ChannelsLast3d;
+}
+
+Tensor allocate(at::IntArrayRef shape, at::IntArrayRef strides, at::ScalarType dtype,
+                at::Device device) {
+  c10::DispatchKeySet backend(c10::computeDispatchKey(dtype, at::kStrided, device));
+  return at::_ops::empty_strided::redispatch(backend, c10::fromIntArrayRefUnchecked(shape),
+                                             c10::fromIntArrayRefUnchecked(strides), dtype,
+                                             at::kStrided, device, false);
+}
+
+// The same launch as in `driver.py`.
+void launch_directly(const Plan& plan, const Values& values, at::Device device) {
+  struct Config {
+    unsigned grid[3], block[3], shared;
+    void* stream;
+    int64_t attributes;
+    unsigned attribute_count;
+  };
+  static void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  static auto get_context = (int (*)(void**))dlsym(driver, "cuCtxGetCurrent");
+  static auto set_context = (int (*)(int64_t))dlsym(driver, "cuCtxSetCurrent");
+  static auto explain = (int (*)(int, const char**))dlsym(driver, "cuGetErrorString");
+  static auto launch = (int (*)(Config*, int64_t, void**, void**))dlsym(driver, "cuLaunchKernelEx");
+
+  void *context = nullptr, *stream = nullptr;
+  get_context(&context);
+  if (!context) set_context(plan.context);
+  TORCH_CHECK(!current_stream(device.index(), &stream), "normops: no current CUDA stream");
+
+  c10::SmallVector<int64_t, 64> parameters;
+  for (auto slot : plan.pointers)
+    parameters.push_back(reinterpret_cast<int64_t>(values[slot].toTensor().const_data_ptr()));
+  for (auto slot : plan.scalars)
+    parameters.push_back(std::bit_cast<int64_t>(scalar_at(values, slot)));
+  size_t head = parameters.size();
+  for (const auto& each : plan.direct_launches) {
+    parameters.resize(head);
+    parameters.append(each.tail.begin(), each.tail.end());
+    size_t size = parameters.size_in_bytes();
+    void* extra[] = {(void*)1, parameters.data(), (void*)2, &size, nullptr};
+    Config config{{unsigned(each.grid), 1, 1},
+                  {unsigned(each.threads), 1, 1},
+                  unsigned(each.shared),
+                  stream,
+                  each.attributes,
+                  unsigned(each.attribute_count)};
+    if (int code = launch(&config, each.function, nullptr, extra)) {
+      const char* message = nullptr;
+      explain(code, &message);
+      TORCH_CHECK(false, "normops: CUDA error in cuLaunchKernelEx: ", message ? message : "");
+    }
+  }
+}
+
+void launch_in_python(const Plan& plan, const Values& values, at::Device) {
+  std::vector<IValue> tensors, scalars;
+  for (auto slot : plan.pointers) tensors.push_back(values[slot]);
+  for (auto slot : plan.scalars) scalars.emplace_back(scalar_at(values, slot));
+  call_python("normops::_launch", {plan.python_launches, tuple_of(tensors), tuple_of(scalars)});
+}
+
+void replay(const Plan& plan, Values& values) {
+  auto device = values[0].toTensor().device();
+  c10::DeviceGuard on_device(device);
+  at::AutoDispatchBelowADInplaceOrView untracked;
+  for (const auto& each : plan.allocations) {
+    values.emplace_back(allocate(each.shape, each.strides, at::ScalarType(each.dtype), device));
+    if (each.zeroed) values.back().toTensor().zero_();
+  }
+  // A tensor that is copied on write must get its own memory first.
+  for (auto slot : plan.mutated) values[slot].toTensor().mutable_data_ptr();
+  for (auto [target, source] : plan.copies_in)
+    values[target].toTensor().copy_(values[source].toTensor());
+  if (plan.counter != kAbsent) {
+    (plan.context ? launch_directly : launch_in_python)(plan, values, device);
+    counts.at(plan.counter).fetch_add(1, std::memory_order_relaxed);
+  }
+  for (auto [target, source] : plan.copies_out)
+    values[target].toTensor().copy_(values[source].toTensor());
+  for (auto slot : plan.mutated) {
+    const auto& tensor = values[slot].toTensor();
+    if (plan.bumps_versions && !tensor.is_inference()) torch::autograd::impl::bump_version(tensor);
+  }
+}
+
+// ---- Autograd
+
+// The twin of `autograd.py`. Its inputs are only those that need a gradient.
+struct NormOps : torch::autograd::Function<NormOps> {
+  struct Call {
+    const Plan& plan;
+    const Values& values;
+  };
+
+  static constexpr bool is_traceable = true;  // backward is one op, which has a fake kernel
+
+  static Tensor attach(const Plan& plan, const Values& values) {
+    c10::SmallVector<Tensor, 8> inputs;
+    for (auto slot : plan.derivative[0].inputs)
+      if (needs_grad(values, slot)) inputs.push_back(values[slot].toTensor());
+    return apply(at::TensorList(inputs), Call{plan, values});
+  }
+
+  static bool needs_grad(const Values& values, int64_t slot) {
+    auto tensor = tensor_at(values, slot);
+    return tensor.defined() && tensor.requires_grad();
+  }
+
+  static Tensor forward(AutogradContext* ctx, at::TensorList, Call call) {
+    const auto& derivative = call.plan.derivative[0];
+    variable_list saved;
+    for (auto slot : derivative.saved) saved.push_back(tensor_at(call.values, slot));
+    ctx->save_for_backward(std::move(saved));
+    std::vector<IValue> rest;
+    rest.reserve(derivative.scalars.size() + derivative.constants.size() + 8);
+    rest.push_back(derivative.op);
+    for (auto slot : derivative.scalars) rest.emplace_back(scalar_at(call.values, slot));
+    rest.insert(rest.end(), derivative.constants.begin(), derivative.constants.end());
+    for (auto slot : derivative.inputs) rest.emplace_back(needs_grad(call.values, slot));
+    ctx->saved_data["call"] = tuple_of(std::move(rest));
+    return call.values[call.plan.results[0]].toTensor();
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const auto& rest = ctx->saved_data["call"].toTupleRef().elements();
+    Stack stack;
+    stack.reserve(32);
+    stack.emplace_back(grads[0]);
+    for (auto& saved : ctx->get_saved_variables())
+      stack.push_back(saved.defined() ? IValue(std::move(saved)) : IValue());
+    stack.insert(stack.end(), rest.begin() + 1, rest.end());
+    find_op(rest[0].toStringRef()).callBoxed(stack);
+    variable_list results;
+    auto wanted = rest.end() - stack.size();
+    for (auto& result : stack)
+      if (wanted++->toBool()) results.push_back(std::move(result).toTensor());
+    results.emplace_back();  // for the Call
+    return results;
+  }
+};
+
+// ---- The dispatcher
+
+class Kernel : public c10::OperatorKernel {
+ public:
+  Kernel(c10::SafeKernelFunction python, const IValue& route) : python_(std::move(python)) {
+    parse(route, route_);
+    for (const auto& each : route_.redirect) target_ = find_op(each.target.toStringRef());
+  }
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    size_t arguments = op.schema().arguments().size();
+    bool plain = !(keys.raw_repr() & unusual_keys);
+    if (!(plain && (target_ ? redirect(*stack, arguments) : serve(keys, *stack, arguments))))
+      python_.callBoxed(op, keys, stack);
+  }
+
+ private:
+  bool redirect(Stack& stack, size_t arguments) const {
+    const auto& input = stack[stack.size() - arguments].toTensor();
+    auto [_, missing, max_rank] = route_.redirect[0];
+    if (input.dim() > max_rank) return false;
+    auto device = input.device();
+    target_->callBoxed(stack);
+    while (missing--) stack.emplace_back(allocate({0}, {1}, at::kByte, device));
+    return true;
+  }
+
+  bool serve(c10::DispatchKeySet keys, Stack& stack, size_t arguments) const {
+    auto args = torch::jit::last(stack, arguments);
+    Key key{route_.planner};
+    bool records = false;
+    for (const auto& value : args) {
+      if (!describe(value, key)) return false;
+      if (keys.raw_repr() & autograd_keys && value.isTensor() && value.toTensor().defined()) {
+        if (value.toTensor()._fw_grad(0).defined()) return false;
+        records |= value.toTensor().requires_grad() && c10::GradMode::is_enabled();
+      }
+    }
+    auto plan = observed ? nullptr : cache.find(key);
+    if (!plan) plan = cache.insert(key, ask_python(args, records));
+    if (plan->declined || (records && plan->derivative.empty())) return false;
+
+    Values values(args.begin(), args.end());
+    if (!plan->relayout.isNone())
+      values[0] = values[0].toTensor().contiguous(memory_format(plan->relayout.toStringRef()));
+    replay(*plan, values);
+    if (records) values[plan->results[0]] = NormOps::attach(*plan, values);
+    torch::jit::drop(stack, arguments);
+    for (auto slot : plan->results) stack.emplace_back(tensor_at(values, slot));
+    return true;
+  }
+
+  Cache::Entry ask_python(at::ArrayRef<IValue> args, bool records) const {
+    std::vector<IValue> given;
+    for (const auto& value : args) given.push_back(is_absent(value) ? IValue() : value);
+    auto data = call_python("normops::_plan", {route_.planner, tuple_of(given), records}).at(0);
+    auto plan = std::make_shared<Plan>();
+    plan->declined = data.isNone();
+    if (!plan->declined) parse(data, *plan);
+    return plan;
+  }
+
+  c10::SafeKernelFunction python_;
+  Route route_;
+  std::optional<c10::OperatorHandle> target_;
+};
+
+// Returns a handle for `detach`.
+int64_t attach(const std::string& name, const std::string& key_name, const IValue& route) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning&) override {}
+  } ignore;
+  c10::WarningUtils::WarningHandlerGuard overriding_is_meant(&ignore);
+  auto key = c10::parseDispatchKey(key_name);
+  auto kernel = std::make_unique<Kernel>(find_op(name).getComputedKernelForDispatchKey(key), route);
+  auto library = std::make_unique<torch::Library>(
+      torch::Library::IMPL, name.substr(0, name.find(':')), key, "normops", __LINE__);
+  library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+  return reinterpret_cast<int64_t>(library.release());
+}
+
+// Boxed, because each typed signature would add to the build time.
+template <auto function>
+void boxed(const c10::OperatorHandle&, Stack* stack) {
+  Stack args = std::exchange(*stack, {});
+  stack->emplace_back(function(args));
+}
+
+template <auto function>
+void define(torch::Library& library, const char* schema) {
+  library.def(schema, torch::CppFunction::makeFromBoxedFunction<boxed<function>>());
+}
+
+IValue configure_op(const Stack& args) {
+  unusual_keys = args[0].toInt();
+  autograd_keys = args[1].toInt();
+  current_stream = reinterpret_cast<decltype(current_stream)>(args[2].toInt());
+  return {};
+}
+
+IValue attach_op(const Stack& args) {
+  return attach(args[0].toStringRef(), args[1].toStringRef(), args[2]);
+}
+
+IValue detach_op(const Stack& args) {
+  delete reinterpret_cast<torch::Library*>(args[0].toInt());
+  return {};
+}
+
+IValue observe_op(const Stack& args) {
+  observed = args[0].toBool();
+  return {};
+}
+
+IValue forget_op(const Stack&) {
+  cache.clear();
+  return {};
+}
+
+IValue take_counts_op(const Stack&) {
+  std::vector<IValue> taken;
+  for (auto& count : counts) taken.emplace_back(count.exchange(0));
+  return tuple_of(std::move(taken));
+}
+
+TORCH_LIBRARY(normops_executor, library) {
+  define<configure_op>(library, "configure(int unusual, int autograd, int stream) -> Any");
+  define<attach_op>(library, "attach(str op, str key, Any route) -> Any");
+  define<detach_op>(library, "detach(int handle) -> Any");
+  define<observe_op>(library, "observe(bool on) -> Any");
+  define<forget_op>(library, "forget() -> Any");
+  define<take_counts_op>(library, "take_counts() -> Any");
+}
+
+}  // namespace normops

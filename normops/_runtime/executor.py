@@ -1,0 +1,102 @@
+"""The Python executor: make a spec's plan, compile it, and replay it."""
+
+import dataclasses
+import importlib
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat, _stats
+from .._planner.plan import plan
+from .._planner.rules import Choice
+from .._planner.spec import ABSENT, Spec
+from . import autograd, device
+
+log = logging.getLogger("normops")
+
+
+class CompiledPlan:
+    """Everything is decided here, once, so that a call only allocates and launches."""
+
+    def __init__(
+        self, spec: Spec, where: torch.device, arguments: int, choice: Choice | None = None
+    ) -> None:
+        launcher = importlib.import_module("normops._runtime.launcher")  # which imports Triton
+        hardware = device.hardware_of(where)
+        while True:
+            self.plan = plan(spec, hardware, arguments, choice)
+            try:
+                self.launch = launcher.launcher_for(self.plan, where)
+                break
+            except launcher.ClusterTooLarge as error:
+                hardware = dataclasses.replace(hardware, cluster=error.args[0])
+        self.spec, self.empty = spec, device.allocator(where)
+        self.gpu = where.index if where.type == "cuda" else None
+        self.counter = _stats.COUNTERS.index((spec.norm.name, spec.direction))
+        self.memory_format = getattr(torch, spec.relayout) if spec.relayout else None
+        allocations = self.plan.allocations
+        self.allocations = [(a.shape, a.strides, getattr(torch, a.dtype)) for a in allocations]
+        self.zeroed = [slot for slot, each in enumerate(allocations, arguments) if each.zeroed]
+        self.pointers = [pointer.slot for pointer in self.plan.pointers if pointer]
+        x = spec.inputs.x
+        log.debug("planned %s %s of %s %s: %s", *self.name, x.dtype, x.shape, self.plan)
+
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.spec.norm.name, self.spec.direction
+
+    def __call__(self, args: Sequence[Any], records: bool = False) -> Any:
+        """Returns what the op does. With `records`, its first result gets an autograd node."""
+        if self.gpu is not None and self.gpu != _compat.current_device():
+            with torch.cuda.device(self.gpu):
+                return self(args, records)
+        plan = self.plan
+        if self.memory_format:
+            args = Tensor.contiguous(args[0], memory_format=self.memory_format), *args[1:]
+        values: list[Any] = [*args, *itertools.starmap(self.empty, self.allocations), None]
+        for slot in self.zeroed:
+            values[slot].zero_()
+        for target, source in plan.copies_in:
+            _copy(values[target], values[source])
+        if plan.launches:
+            scalars = [0.0 if slot == ABSENT else values[slot] for slot in plan.scalars]
+            self.launch([values[slot] for slot in self.pointers], scalars)
+            _stats.calls[self.counter] += 1
+        for target, source in plan.copies_out:
+            _copy(values[target], values[source])
+        if plan.bumps_versions:
+            torch.autograd.graph.increment_version([values[slot] for slot in plan.mutated])
+        if records:
+            first = plan.results[0]
+            values[first] = autograd.attach(plan.derivative, values, first)
+        if len(plan.results) == 1:
+            return values[plan.results[0]]
+        return tuple([values[slot] for slot in plan.results])
+
+    def as_data(self) -> tuple[Any, ...]:
+        """For `executor.cpp`, in the order of its `Plan`."""
+        plan, node = self.plan, self.plan.derivative
+        allocations = zip(self.allocations, plan.allocations, strict=True)
+        return (
+            self.counter if plan.launches else ABSENT,
+            plan.relayout,
+            tuple((*allocation, each.zeroed) for allocation, each in allocations),
+            tuple(map(tuple, plan.copies_in)),
+            tuple(self.pointers),
+            plan.scalars,
+            *self.launch.as_data(),
+            tuple(map(tuple, plan.copies_out)),
+            plan.mutated,
+            plan.bumps_versions,
+            plan.results,
+            ((node.op.name(), *node[1:]),) if node else (),
+        )
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    # Through `data`, which hides it from autograd and leaves version counters alone.
+    Tensor.copy_(target.data, source.data)

@@ -1,0 +1,237 @@
+"""Compile a plan's launches, and launch them: directly on NVIDIA, through Triton elsewhere."""
+
+import functools
+import logging
+import re
+import struct
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from .. import _compat
+from .._kernels.arguments import Config, Sizes, Tensors, kernel_name
+from .._kernels.stages import empty_kernel, normops_kernel
+from .._planner.plan import Plan
+from .._planner.problem import VECTOR_BYTES
+from .._planner.tiling import WARP
+from . import driver
+from .device import is_nvidia, made_current
+
+log = logging.getLogger("normops")
+
+# A parameter's type in PTX, as a character of `struct`.
+PTX_TYPES = {"u32": "i", "s32": "i", "b32": "i", "u64": "q", "s64": "q", "b64": "q", "f64": "d"}
+
+# Triton publishes a compiled kernel to other threads before it has loaded it.
+_compiling = threading.Lock()
+_functions: dict[tuple[str, int], int | None] = {}  # by hash and device; None on a mismatch
+_compiled: set[str] = set()
+
+
+class ClusterTooLarge(Exception):
+    """The plan must be made again, with clusters of at most `args[0]` programs."""
+
+
+class _MockTensor:
+    """All that Triton's compiler reads of a tensor."""
+
+    def __init__(self, like: Any) -> None:
+        self.dtype = getattr(torch, like.dtype)
+        self.data_ptr = lambda: VECTOR_BYTES if like.aligned else self.dtype.itemsize
+        self.ptr_range = lambda: torch.Size(like.shape).numel() * self.dtype.itemsize
+
+
+def run_kernel(
+    config: Config,
+    grid: int,
+    sizes: Sequence[int],
+    tensors: Tensors,
+    scalars: Sequence[float],
+    gpu: bool,
+    warmup: bool = False,
+) -> Any:
+    """Triton's ordinary launch. With `warmup` it only compiles."""
+    # Triton is making fused multiply-adds opt-in. Other backends reject unknown options.
+    options = {"enable_fp_fusion": True} if gpu else {}
+    if config.launch.pdl:
+        options["launch_pdl"] = True
+    return normops_kernel.run(
+        tensors, *scalars, *sizes, config,
+        grid=(grid,), warmup=warmup, num_warps=config.launch.warps, **options,
+    )  # fmt: skip
+
+
+def probe() -> None:
+    """Raises if Triton cannot compile and load a kernel for the current device."""
+    with _compiling:
+        _load_in_triton(empty_kernel.warmup(grid=(1,)))
+
+
+def _load_in_triton(kernel: Any) -> None:
+    if kernel is not None:  # the interpreter compiles nothing
+        kernel.run  # noqa: B018
+
+
+def compile_plan(plan: Plan, gpu: bool = True) -> list[Any]:
+    pointers = Tensors(*(like and _MockTensor(like) for like in plan.pointers))
+    kernels = []
+    for config, grid, sizes, _ in plan.launches:
+        start = time.perf_counter()
+        kernels.append(kernel := run_kernel(config, grid, sizes, pointers, [0.0] * 3, gpu, True))
+        if kernel is not None and kernel.hash not in _compiled:
+            _compiled.add(kernel.hash)
+            log.info("compiled %s in %.2f s", kernel_name(config), time.perf_counter() - start)
+    return kernels
+
+
+def launcher_for(plan: Plan, device: torch.device) -> "DirectLauncher | OrdinaryLauncher":
+    """Loads every kernel before any runs, so that a failure leaves no buffer half updated."""
+    with _compiling, made_current(device):
+        kernels = compile_plan(plan, device.type == "cuda")
+        if is_nvidia(device):
+            driver.ensure_context(device.index)
+            functions = [
+                _function(kernel, parameter_types(plan, launch.sizes), device.index)
+                for kernel, launch in zip(kernels, plan.launches, strict=True)
+            ]
+            if None not in functions:
+                return DirectLauncher(plan, kernels, functions, device.index)
+        if any(launch.cluster > 1 for launch in plan.launches):
+            raise ClusterTooLarge(1)  # Triton's launch cannot make a cluster of our programs
+        for kernel in kernels:
+            _load_in_triton(kernel)
+        return OrdinaryLauncher(plan, device)
+
+
+def _size_types(sizes: Sizes) -> str:
+    return "".join("i" if size < 2**31 else "q" for size in sizes)
+
+
+def parameter_types(plan: Plan, sizes: Sizes) -> str:
+    """What a direct launch passes: pointers, scalars, sizes, and Triton's two unused buffers."""
+    pointers = sum(pointer is not None for pointer in plan.pointers)
+    return "P" * pointers + "d" * len(plan.scalars) + _size_types(sizes) + "PP"
+
+
+def mismatch(kernel: Any, types: str) -> str | None:
+    """Why the compiled kernel would not understand parameters of these types."""
+    if "ptx" not in kernel.asm:
+        return "Triton's cache keeps no PTX to check them against"
+    entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", kernel.asm["ptx"], re.DOTALL)
+    declared = "".join(
+        "P" if pointer else PTX_TYPES.get(kind, "?")
+        for kind, pointer in re.findall(r"\.param\s+\.(\w+)(\s+\.ptr)?", entry[1] if entry else "")
+    )
+    if declared != types:
+        return f"it declares {declared}, where we would pass {types}"
+    if kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
+        return "it needs scratch from Triton"
+    return None
+
+
+def _function(kernel: Any, types: str, index: int) -> int | None:
+    key = kernel.hash, index
+    if key not in _functions:
+        if reason := mismatch(kernel, types):
+            _warn_of_mismatch(reason)
+        load = kernel.asm["cubin"], kernel.metadata.name, kernel.metadata.shared
+        _functions[key] = None if reason else driver.load(*load)
+    return _functions[key]
+
+
+def _warn_of_mismatch(reason: str) -> None:
+    if None not in _functions.values():
+        warnings.warn(
+            f"normops cannot pass parameters to a kernel of Triton {triton.__version__} itself: "
+            f"{reason}. It uses Triton's launch, which is slower and has no clusters.",
+            stacklevel=1,
+        )
+
+
+class DirectLaunch(NamedTuple):
+    function: int
+    grid: int
+    threads: int
+    shared: int
+    attributes: tuple[int, int]
+    tail: bytes  # the parameters after the pointers and scalars
+
+
+class DirectLauncher:
+    description = "direct"
+
+    def __init__(self, plan: Plan, kernels: list[Any], functions: list[Any], index: int) -> None:
+        self.index, self.launches = index, []
+        self.head = struct.Struct(f"{sum(map(bool, plan.pointers))}P{len(plan.scalars)}d")
+        for launch, kernel, function in zip(plan.launches, kernels, functions, strict=True):
+            threads, shared = WARP * kernel.metadata.num_warps, kernel.metadata.shared
+            if launch.cluster > 1 and launch.cluster > (
+                most := driver.max_cluster(function, threads, shared)
+            ):
+                raise ClusterTooLarge(max(most, 1))
+            attributes = driver.attributes(launch.cluster, launch.config.launch.pdl)
+            tail = struct.pack(f"{_size_types(launch.sizes)}PP", *launch.sizes, 0, 0)
+            self.launches.append(
+                DirectLaunch(function, launch.grid, threads, shared, attributes, tail)
+            )
+
+    def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+        """The device must be the current one."""
+        driver.ensure_context(self.index)
+        stream = _compat.current_raw_stream(self.index)
+        head = self.head.pack(*map(Tensor.data_ptr, tensors), *scalars)
+        for function, grid, threads, shared, attributes, tail in self.launches:
+            driver.launch(function, grid, threads, shared, attributes, stream, head + tail)
+
+    def as_data(self) -> tuple[Any, ...]:
+        """For `executor.cpp`."""
+        launches = tuple(
+            (*launch[:4], *launch.attributes, tuple(memoryview(launch.tail).cast("q")))
+            for launch in self.launches
+        )
+        return driver.primary_context(self.index), launches, ()
+
+
+class OrdinaryLauncher:
+    description = "Triton's"
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.device = device
+        names = tuple(name for name, like in plan.pointers._asdict().items() if like)
+        self.launches = tuple(
+            (_number(launch.config, names), launch.grid, tuple(launch.sizes))
+            for launch in plan.launches
+        )
+
+    def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+        with made_current(self.device):
+            launch_ordinarily(self.launches, tensors, scalars)
+
+    def as_data(self) -> tuple[Any, ...]:
+        return 0, (), self.launches
+
+
+# C++ holds no Python objects, so it knows a config and its tensors' names by their number here.
+_numbered: list[tuple[Config, tuple[str, ...]]] = []
+
+
+@functools.cache
+def _number(config: Config, names: tuple[str, ...]) -> int:
+    _numbered.append((config, names))
+    return len(_numbered) - 1
+
+
+def launch_ordinarily(launches: Any, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+    with _compat.unobserved(), torch.no_grad():
+        # Triton calls methods that a subclass may have replaced.
+        plain = [t if type(t) is Tensor else Tensor.as_subclass(t, Tensor) for t in tensors]
+        for number, grid, sizes in launches:
+            config, names = _numbered[number]
+            named = Tensors(**dict(zip(names, plain, strict=True)))
+            run_kernel(config, grid, sizes, named, scalars, plain[0].is_cuda)

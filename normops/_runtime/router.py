@@ -1,0 +1,148 @@
+"""The kernels that normops registers. Each replays a plan, or hands the call to the one below."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat, _report, _stats
+from .._planner.spec import Spec
+from . import cache, gate, native, support
+from .executor import CompiledPlan
+from .validation import REASONS, Declined
+
+Below = Callable[..., Any]  # takes the key set and the op's arguments
+
+
+class Override:
+    """Serves `op` with the plan of `describe(...)`, which takes the op's arguments as `cache.Cache`
+    describes them, and returns a Spec or raises Declined.
+
+    Args:
+        norm: what it counts as. None takes that from the op's argument of this name.
+        lapses: what a call loses if it is not plain. None for a kernel below autograd, to which
+            the dispatcher brings only real tensors.
+        under_mode: computes a spec from the arguments, in ops that a dispatch mode can watch.
+        counts_fallbacks: False where another override will see the call that this one declines.
+        redispatches: whether the kernel below the autograd key sends such a call here again.
+    """
+
+    def __init__(
+        self,
+        op: Any,
+        describe: Callable[..., Spec],
+        norm: str | None,
+        direction: str = "forward",
+        *,
+        lapses: str | None = None,
+        under_mode: Callable[[Spec, Sequence[Any]], Any] | None = None,
+        counts_fallbacks: bool = True,
+        redispatches: bool = False,
+    ) -> None:
+        self.op, self.describe, self.norm, self.direction = op, describe, norm, direction
+        self.lapses, self.under_mode, self.counts_fallbacks = lapses, under_mode, counts_fallbacks
+        self.redispatches = redispatches
+        arguments = _compat.arguments_of(op)
+        self.names = [argument.name for argument in arguments]
+        self.defaults = tuple(argument.default_value for argument in arguments)
+        self.cache = cache.Cache(op, self._make)
+        self.number = native.enrol(self._plan_for_native)
+
+    def __call__(self, below: Below, keyset: Any, *args: Any) -> Any:
+        if len(args) < len(self.defaults):  # the dispatcher drops trailing default values
+            args += self.defaults[len(args) :]
+        with _compat.no_torch_function():
+            obstacle, records = None, False
+            if self.lapses is not None:
+                keys, tensors = keyset.raw_repr(), self.cache.tensors_of(args)
+                obstacle = gate.obstacle(keys, tensors)
+                if keys & gate.AUTOGRAD and torch.is_grad_enabled():
+                    records = _compat.any_requires_grad(*tensors)
+            if obstacle and not (obstacle is gate.MODE and self.under_mode):
+                if _report.active and self.lapses and not _compat.in_torch_compile():
+                    self._record(args, f"{self.lapses} lapsed: {obstacle}")
+            elif type(found := self.cache.find(args)) is Declined:
+                if not (self.redispatches and keyset.raw_repr() & gate.AUTOGRAD):
+                    self._note(found, args)
+            elif obstacle:
+                return self.under_mode(found.spec, args)  # type: ignore[misc]
+            elif found.plan.derivative or not records:
+                if native.pending:
+                    native.poll(args[0].device)
+                if _report.active:
+                    self._record_plan(found, args, "Python")
+                return found(args, records)
+            return below(keyset, *args)
+
+    def as_data(self) -> tuple[Any, ...]:
+        """For `executor.cpp`."""
+        return self.number, ()
+
+    def _make(self, *described: Any) -> CompiledPlan | Declined:
+        device = described[0].device
+        try:
+            spec = self.describe(*described)
+        except Declined as declined:
+            return declined.with_traceback(None)
+        if reason := support.obstacle(device):
+            support.warn_once(reason)
+            return Declined("triton")
+        return CompiledPlan(spec, device, len(described), cache.choice)
+
+    def _plan_for_native(self, args: Sequence[Any], records: bool) -> tuple[Any, ...] | None:
+        with _compat.no_torch_function():
+            found = self.cache.find(args)
+            if type(found) is Declined:
+                return None  # the call comes back through `__call__`
+            if _report.active and (found.plan.derivative or not records):
+                self._record_plan(found, args, "C++")
+            return found.as_data()
+
+    def _norm_of(self, args: Sequence[Any]) -> str:
+        return self.norm or args[self.names.index("norm")]
+
+    def _note(self, declined: Declined, args: Sequence[Any]) -> None:
+        counted = declined.reason in REASONS
+        if counted and self.counts_fallbacks:
+            _stats.count_fallback(self._norm_of(args), declined.reason)
+        if _report.active and (self.counts_fallbacks if counted else declined.reason):
+            outcome = REASONS.get(declined.reason, declined.reason)
+            self._record(args, outcome, bool(declined.spared_by), declined.spared_by)
+
+    def _record_plan(self, found: CompiledPlan, args: Sequence[Any], executor: str) -> None:
+        plan = found.plan
+        copies = len(plan.copies_in) + len(plan.copies_out) + bool(plan.relayout)
+        fused = f" with {name}" if (name := found.spec.norm.activation) else ""
+        outcome = f"{plan.schedule}{fused}, {found.launch.description} launch from {executor}"
+        self._record(args, outcome, copies, found.spec.spared_by)
+
+    def _record(self, args: Sequence[Any], outcome: str, *copies: Any) -> None:
+        x = args[self.names.index("input")]
+        _report.record(self._norm_of(args), self.direction, x, outcome, *copies)
+
+
+class Redirect:
+    """Serves `op` with `target`, which takes the same arguments, if the first has at most
+    `max_rank` dimensions. Each result that `target` lacks is an empty tensor of bytes.
+    """
+
+    def __init__(self, op: Any, target: Any, missing: int, max_rank: int) -> None:
+        self.op, self.target, self.missing, self.max_rank = op, target, missing, max_rank
+        self.function = getattr(torch, target.overloadpacket.__name__)  # quicker than the op
+
+    def __call__(self, below: Below, keyset: Any, *args: Any) -> Any:
+        with _compat.no_torch_function():
+            if Tensor.dim(args[0]) > self.max_rank:
+                return below(keyset, *args)
+            results = self.function(*args)
+            for _ in range(self.missing):
+                results += (Tensor.new_empty(args[0], 0, dtype=torch.uint8),)
+            return results
+
+    def as_data(self) -> tuple[Any, ...]:
+        return -1, ((self.target.name(), self.missing, self.max_rank),)
+
+
+_compat.hide_from_dynamo(Override.__call__)
+_compat.hide_from_dynamo(Redirect.__call__)

@@ -1,0 +1,89 @@
+"""Find out whether Triton can work here, before normops takes a call."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import shutil
+import tempfile
+import warnings
+
+import torch
+
+from .. import _compat
+from .device import is_interpreted, is_nvidia, made_current
+
+OLDEST_NVIDIA = (7, 0)  # for older GPUs, Triton's compiler aborts the process
+
+warned = ""  # the reason that was given
+
+
+def vetoed() -> bool:
+    return os.environ.get("NORMOPS_DISABLE") == "1"
+
+
+def warn_once(reason: str, stacklevel: int = 1) -> None:
+    global warned
+    if not warned:
+        warned = reason
+        message = f"normops is leaving PyTorch's own norms in place: {reason}"
+        warnings.warn(message, stacklevel=stacklevel + 1)
+
+
+def host_obstacle(device_type: str) -> str | None:
+    """The cause and the cure, as far as they show without touching a device."""
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed. Install a GPU build of torch, which brings it."
+    # The count comes from NVML. `is_available` starts CUDA, which a forked child then cannot use.
+    if device_type == "cuda" and not (torch.cuda.device_count() or torch.cuda.is_available()):
+        return "no GPU is available. Check the driver, and that torch is a GPU build."
+    try:
+        inspect.getsource(importlib.import_module("normops._kernels.stages"))
+    except Exception as error:
+        return (
+            f"Triton cannot load the kernels ({_brief(error)}). It needs their .py files at run "
+            "time, and must be the release that came with torch."
+        )
+    if is_interpreted():
+        return None
+    if device_type == "cpu":
+        return "on the CPU the kernels need Triton's interpreter. Set TRITON_INTERPRET=1."
+    knobs = importlib.import_module("triton").knobs
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if device_type == "cuda" and not (knobs.build.impl or any(map(shutil.which, compilers))):
+        return "Triton needs a C compiler. Install gcc, or set CC to one."
+    try:
+        os.makedirs(knobs.cache.dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=knobs.cache.dir).close()
+    except OSError as error:
+        return f"Triton cannot write its cache ({error}). Set TRITON_CACHE_DIR to where it can."
+    return None
+
+
+@functools.cache
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this device, if they cannot."""
+    with _compat.unobserved():
+        return host_obstacle(device.type) or _device_obstacle(device)
+
+
+def _device_obstacle(device: torch.device) -> str | None:
+    """A kernel that does nothing shows it, so that a real kernel's failure is never excused."""
+    if is_interpreted():
+        return None
+    if is_nvidia(device) and torch.cuda.get_device_capability(device) < OLDEST_NVIDIA:
+        return "Triton has no code for this GPU. It needs Volta or newer."
+    try:
+        with made_current(device):
+            importlib.import_module("normops._runtime.launcher").probe()
+    except Exception as error:
+        return (
+            f"Triton cannot build a kernel for {device} ({_brief(error)}). It needs a C compiler "
+            "with Python's headers, and a release that knows this GPU."
+        )
+    return None
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

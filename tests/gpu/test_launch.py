@@ -1,0 +1,60 @@
+"""The direct launch, and what happens where the device or Triton cannot do what a plan wants."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import normops
+from normops._runtime import cache, driver
+from tools import reference
+from tools.trial import assert_accurate
+
+from ..common import enabled, needs_gpu, randn
+
+pytestmark = needs_gpu
+
+
+def outcomes():
+    """Of a layer that the planner gives to clusters of eight."""
+    x = randn(2, 4, 2**13, grad=True)
+    with cache.forced(None), enabled(), normops.explain() as report:
+        y = F.group_norm(x, 1)
+        (dx,) = torch.autograd.grad(y, x, x.detach().sin())
+    exact = reference.norm("group", leaf := x.detach().double().requires_grad_(), 1)
+    (exact_dx,) = torch.autograd.grad(exact, leaf, leaf.detach().float().sin().double())
+    assert_accurate("y", y, exact, exact)
+    assert_accurate("dx", dx, exact_dx, exact_dx)
+    return [row.outcome.partition(" from")[0] for row in report.rows]
+
+
+@pytest.fixture(autouse=True)
+def hopper():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs clusters")
+
+
+def test_clusters_launch_directly():
+    assert outcomes() == ["cluster, direct launch"] * 2
+
+
+@pytest.mark.parametrize(("most", "schedule"), [(2, "cluster"), (1, "two_stage")])
+def test_a_device_with_room_for_smaller_clusters(monkeypatch, most, schedule):
+    clusters, attributes = [], driver.attributes
+    monkeypatch.setattr(driver, "max_cluster", lambda *args: most)
+    monkeypatch.setattr(
+        driver, "attributes", lambda *args: clusters.append(args[0]) or attributes(*args)
+    )
+    assert outcomes()[0] == f"{schedule}, direct launch"
+    assert max(clusters) == most
+
+
+def test_a_mismatch_takes_tritons_launch_with_one_warning(monkeypatch):
+    from normops._runtime import launcher
+
+    types = launcher.parameter_types
+    monkeypatch.setattr(launcher, "_functions", {})
+    monkeypatch.setattr(launcher, "parameter_types", lambda *args: types(*args) + "P")
+    with pytest.warns(UserWarning, match="uses Triton's launch") as caught:
+        found = outcomes()
+    assert len(caught) == 1
+    assert found == ["two_stage, Triton's launch", "three_stage, Triton's launch"]

@@ -1,0 +1,82 @@
+"""Imports point one way, and torch's private names stand in one file."""
+
+import ast
+import dataclasses
+import graphlib
+import re
+
+import pytest
+
+from normops._kernels import arguments
+
+from .common import ROOT
+
+# Each may import only those before it.
+LAYERS = [
+    "_version", "_compat", "_activations", "_stats", "_report", "_kernels", "_planner", "_runtime",
+    "_fused", "_graph", "_aten", "_explain", "functional", "nn", "compiler", "__init__", "__main__",
+]  # fmt: skip
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+    for path in (ROOT / "normops").rglob("*.py")
+}
+TREES = {name: ast.parse(path.read_text()) for name, path in FILES.items()}
+
+
+def imported_by(module):
+    """Dotted names, those imported inside functions or through `importlib` too."""
+    package = module.split(".")
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: -node.level] if node.level else []
+            base += node.module.split(".") if node.module else []
+            yield from (".".join([*base, alias.name]) for alias in node.names)
+    yield from re.findall(r'import_module\("([\w.]+)"\)', FILES[module].read_text())
+
+
+def own_imports(module):
+    for name in imported_by(module):
+        while name and name not in FILES and f"{name}.__init__" not in FILES:
+            name = name.rpartition(".")[0]
+        if name:
+            yield name if name in FILES else f"{name}.__init__"
+
+
+def test_imports_point_one_way():
+    graph = {module: set(own_imports(module)) for module in FILES}
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
+    for module, targets in graph.items():
+        layer = LAYERS.index(module.split(".")[1])
+        assert all(LAYERS.index(target.split(".")[1]) <= layer for target in targets), module
+
+
+def test_the_planner_is_pure_and_the_kernels_know_no_torch():
+    for module in FILES:
+        libraries = {name.split(".")[0] for name in imported_by(module)}
+        if "_planner" in module or module.endswith("arguments"):
+            assert not libraries & {"torch", "triton"}, module
+        if "_kernels" in module:
+            assert "torch" not in libraries, module
+
+
+@pytest.mark.parametrize("module", sorted(FILES.keys() - {"normops._compat"}))
+def test_private_names_and_version_tests_stand_in_compat(module):
+    of_named_tuples = {"_replace", "_asdict", "_fields"}
+    for name in imported_by(module):
+        assert not (name.startswith(("torch", "triton")) and "._" in name), name
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+            assert ast.unparse(node.value) == "self" or node.attr in of_named_tuples, node.attr
+        if isinstance(node, ast.Compare):
+            assert "__version__" not in ast.unparse(node)
+
+
+def test_every_kernel_setting_is_in_tritons_cache_key():
+    """The key is the config's repr."""
+    for config in (arguments.Config, *(f.type for f in dataclasses.fields(arguments.Config))):
+        fields = dataclasses.fields(config)
+        assert all(field.repr and field.compare for field in fields)
+        public = {name for name in vars(config) if not name.startswith("__")}
+        assert public <= {field.name for field in fields}
