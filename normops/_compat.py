@@ -18,6 +18,8 @@ _C: Any = torch._C
 # Stock's CUDA GroupNorm returns contiguous tensors before this release, and channels last since.
 GROUP_NORM_KEEPS_LAYOUT = torch.__version__ >= "2.15.0a0"
 
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
 # What C++ that is built against this torch must agree with it on.
 ABI_FLAG = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
 
@@ -109,7 +111,9 @@ def tracing_mode_is_active() -> bool:
 
 def is_exporting() -> bool:
     """Dynamo in torch 2.11 reads the public function as True under `torch.compile` as well."""
-    return torch.compiler._is_exporting_flag
+    if _HAS_EXPORTING_FLAG:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 def in_torch_compile() -> bool:

@@ -16,7 +16,7 @@ STORED = torch.load(DATA / "results-0.1.2.pt")
 
 def exported():
     program = torch.export.load(DATA / "exported-0.1.2.pt2")
-    return move_to_device_pass(program, DEVICE)
+    return move_to_device_pass(program, randn(1).device)
 
 
 def test_pickled_module():

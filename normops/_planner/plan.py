@@ -117,7 +117,8 @@ def problem_of(spec: Spec) -> Problem:
     span = positions if channels == 1 else strides[1]
     backward = spec.direction == "backward"
     # With frozen statistics, dx needs no sums. If anything else does, reduce writes dx as well.
-    frozen_sums = backward and norm.source == "running" and any(spec.outputs._replace(out=None))
+    only_dx = _present(spec.outputs).keys() == {"out"}
+    frozen_sums = backward and norm.source == "running" and not only_dx
     full_size = [t for name, t in _present(spec.inputs).items() if name in FULL_SIZE]
     return Problem(
         samples=samples,
