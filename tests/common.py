@@ -36,6 +36,12 @@ SCHEDULES = {
 }
 
 
+def import_monai():
+    if not hasattr(torch.jit, "interface"):
+        pytest.skip("MONAI needs TorchScript, which this torch no longer has")
+    return pytest.importorskip("monai")
+
+
 def enabled(**options):
     return normops.enabled(device=DEVICE, **options)
 

@@ -127,7 +127,7 @@ def test_eight_ranks_at_once(machine):
         ranks = []
         for _ in range(8):
             if not (pid := os.fork()):
-                enable(); started(); finish(); enable(); print(executor(), flush=True); os._exit(0)
+                enable(); started(); finish(); enable(); os.write(1, (executor() + chr(10)).encode()); os._exit(0)
             ranks.append(pid)
         assert not any(os.waitpid(pid, 0)[1] for pid in ranks)
     """,

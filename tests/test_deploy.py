@@ -12,6 +12,8 @@ from normops import functional
 
 from .common import DEVICE, enabled, output_of, randn, usage
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+
 
 class Net(nn.Module):
     def __init__(self):
@@ -49,8 +51,9 @@ def test_saved_programs_run_without_normops(case, tmp_path):
     model, x, y = case
     torch.save((x, y), tmp_path / "case.pt")
     torch.save(torch.fx.symbolic_trace(model), tmp_path / "fx.pt")
-    torch.jit.script(model).save(tmp_path / "script.pt")
-    torch.jit.trace(model, x).save(tmp_path / "trace.pt")
+    if HAS_TORCHSCRIPT:
+        torch.jit.script(model).save(tmp_path / "script.jit")
+        torch.jit.trace(model, x).save(tmp_path / "trace.jit")
     for strict in (False, True):
         torch.export.save(
             torch.export.export(model, (x,), strict=strict), tmp_path / f"{strict}.pt2"
@@ -59,13 +62,14 @@ def test_saved_programs_run_without_normops(case, tmp_path):
 import os, sys; sys.modules["normops"] = None
 import torch; os.chdir(sys.argv[1])
 x, y = torch.load("case.pt")
-models = [torch.load("fx.pt", weights_only=False), *map(torch.jit.load, ["script.pt", "trace.pt"])]
+models = [torch.load("fx.pt", weights_only=False)]
+models += [torch.jit.load(name) for name in os.listdir() if name.endswith(".jit")]
 models += [torch.export.load(f"{strict}.pt2").module() for strict in (False, True)]
 for model in models:
     torch.testing.assert_close(model(x), y, rtol=1e-4, atol=1e-4)
 print(len(models))
 """
-    assert output_of("-c", script, str(tmp_path)) == "5\n"
+    assert output_of("-c", script, str(tmp_path)) == f"{3 + 2 * HAS_TORCHSCRIPT}\n"
     assert type(model.group) is normops.nn.GroupNorm
 
 

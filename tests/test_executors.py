@@ -79,7 +79,9 @@ def test_a_repeated_call_runs_no_python(name, options):
             step(name, x, weight)
         finally:
             sys.setprofile(None)
-    allowed = {"_fused/route.py", "_activations.py", "_compat.py"} if name == "functional" else set()
+    allowed = (
+        {"_fused/route.py", "_activations.py", "_compat.py"} if name == "functional" else set()
+    )
     if not ON_GPU:  # the interpreter is Python
         allowed |= {"_runtime/native.py", "_runtime/launcher.py", "_compat.py"}
         files = [file for file in files if not file.startswith("_kernels")]

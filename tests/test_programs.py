@@ -24,7 +24,19 @@ from normops._activations import ACTIVATIONS
 from tools.memory import arrange
 from tools.trial import Trial
 
-from .common import DEVICE, ON_GPU, OPS, enabled, layer, needs_gpu, output_of, python, randn, usage
+from .common import (
+    DEVICE,
+    ON_GPU,
+    OPS,
+    enabled,
+    import_monai,
+    layer,
+    needs_gpu,
+    output_of,
+    python,
+    randn,
+    usage,
+)
 
 F64 = torch.float64
 aten = torch.ops.aten
@@ -96,7 +108,7 @@ def test_a_subclass_through_the_cudnn_redirect():
 
 @pytest.mark.parametrize("name", [*OPS, "fused"])
 def test_meta_tensor_gets_the_options_and_keeps_its_metadata(name):
-    monai = pytest.importorskip("monai")
+    monai = import_monai()
     module = normops.nn.GroupNorm(2, 4, device=DEVICE) if name == "fused" else tracked(name)
     values = arrange(randn(2, 4, 3, 4), "last")
     x = monai.data.MetaTensor(values, meta={"patient": 7})

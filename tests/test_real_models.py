@@ -5,11 +5,11 @@ import torch
 
 from tools import zoo
 
-from .common import DEVICE
+from .common import DEVICE, import_monai
 
 
 def monai_network():
-    monai = pytest.importorskip("monai")
+    monai = import_monai()
     norms = [("instance", {"affine": True}), "batch"]
     nets = [monai.networks.nets.UNet(3, 2, 2, (2, 4), (2,), num_res_units=1, norm=n) for n in norms]
     return torch.nn.Sequential(*nets), [monai.data.MetaTensor(torch.randn(2, 2, 4, 4, 4))]
