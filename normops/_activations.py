@@ -64,7 +64,7 @@ def _scripted_activate() -> Any:
         arguments = "z, negative_slope" if ACTIVATIONS[name].has_slope else "z"
         lines.append(f"    if activation == {alias!r}:")
         lines.append(f"        return torch.nn.functional.{name}({arguments})")
-    lines.append("    raise ValueError('unknown activation')")
+    lines.append("    raise ValueError('unknown activation')\n")
     return torch.jit.CompilationUnit("\n".join(lines)).activate
 
 

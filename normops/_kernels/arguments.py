@@ -61,8 +61,7 @@ class Sizes(NamedTuple):
     lag: Any  # pipelined: how many jobs apply runs behind reduce
     sum_programs: Any  # programs at the front of the grid that run `batch_sum`
     terms: Any  # per-channel terms that each sample leaves for `batch_sum`
-    partials_at: Any  # where these regions of scratch start
-    terms_at: Any
+    terms_at: Any  # where these regions of scratch start
     errors_at: Any
     # `reciprocal` of each size that the kernel divides by.
     inv_width: Any = None

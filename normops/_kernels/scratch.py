@@ -31,13 +31,8 @@ def load_planes(pointers, stride, mask, cfg: tl.constexpr):
 
 
 @triton.jit
-def partials(ptr, size):
-    return ptr.scratch + (size.partials_at >> 2 << 2)  # so the compiler knows that it is aligned
-
-
-@triton.jit
 def store_partial(ptr, size, job, partial):
-    pointers = partials(ptr, size) + job.set * size.parts + job.part
+    pointers = ptr.scratch + job.set * size.parts + job.part
     store_planes(pointers, job.sets * size.parts, partial, job.has_group)
 
 
@@ -45,14 +40,14 @@ def store_partial(ptr, size, job, partial):
 def load_partials(ptr, size, job, first, cfg: tl.constexpr):
     """[tile_groups, tile_parts] partials from part `first` on; zeros past the last."""
     part = first + tl.arange(0, cfg.tile.parts)[None, :]
-    pointers = partials(ptr, size) + job.set[:, None] * size.parts + part
+    pointers = ptr.scratch + job.set[:, None] * size.parts + part
     mask = job.has_group[:, None] & (part < size.parts)
     return load_planes(pointers, job.sets * size.parts, mask, cfg)
 
 
 @triton.jit
 def coefficient_pointers(ptr, size, job):
-    return partials(ptr, size) + 4 * job.sets * size.parts + job.set
+    return ptr.scratch + 4 * job.sets * size.parts + job.set
 
 
 @triton.jit

@@ -184,14 +184,14 @@ def normops_kernel(
     eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
     samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
     row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
-    partials_at, terms_at, errors_at,
+    terms_at, errors_at,
     inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     cfg: tl.constexpr,
 ):  # fmt: skip
     size = Sizes(
         samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
         row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
-        partials_at, terms_at, errors_at,
+        terms_at, errors_at,
         inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     )  # fmt: skip
     scalars = Scalars(constant(eps, cfg), constant(momentum, cfg), constant(negative_slope, cfg))

@@ -54,7 +54,7 @@ def launches_for(
             problem.samples, problem.rows, problem.channels, problem.span, problem.width,
             problem.groups, tiling.block_groups, tiling.blocks, tiling.pieces, tiling.row_chunks,
             tiling.row_steps, tiling.span_chunks, tiling.span_steps, programs,
-            ranks or parts, schedule.lag, 0, terms, 0, terms_at, errors_at,
+            ranks or parts, schedule.lag, 0, terms, terms_at, errors_at,
         )  # fmt: skip
         tile = _tile_config(stage, schedule, tiling)
         if stage == "cluster":
