@@ -1,6 +1,7 @@
 """Every private name of torch that normops uses, and every version test, each with its reason."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -147,6 +148,42 @@ def hide_from_dynamo(function: Any) -> None:
 def storage_id(tensor: Tensor) -> int:
     """Fake tensors have no addresses to tell aliases by."""
     return tensor.untyped_storage()._cdata
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_pure_op(target: Any) -> bool:
+    """Whether it is a dispatcher op, none of whose overloads is declared to write."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return all(is_pure_op(getattr(target, name)) for name in target.overloads())
+    return isinstance(target, torch._ops.OpOverload) and not target._schema.is_mutable
+
+
+def is_transform(target: Any) -> bool:
+    """Whether Dynamo puts it in a graph for torch.func or forward AD."""
+    name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
+    return "_functorch" in name or "_dual" in name
+
+
+def before_inductor(prepare: Callable[[Any], None]) -> None:
+    """Have `torch.compile`'s default backend pass each graph to `prepare` first.
+
+    Not where Inductor makes C++ of it, as AOTInductor does, which must run without Python.
+    """
+    backend = torch._TorchCompileInductorWrapper
+    compile_graph = backend.__call__
+
+    @functools.wraps(compile_graph)
+    def prepare_and_compile(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        from torch._inductor import config
+
+        if type(self) is backend and not self.config.get("cpp_wrapper", config.cpp_wrapper):
+            prepare(module)
+        return compile_graph(self, module, *args, **kwargs)
+
+    backend.__call__ = prepare_and_compile  # type: ignore[method-assign]
 
 
 def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any] | None) -> Any:

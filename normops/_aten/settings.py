@@ -15,6 +15,7 @@ class Settings:
     device: str
     keep_layout: bool
     keep_dtype: bool
+    compile: bool
 
 
 def parse(ops: Iterable[str] | None, device: str | torch.device, **options: bool) -> Settings:

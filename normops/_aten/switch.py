@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from .._fused import route
+from .._graph import automatic
 from .._runtime import native, support
 from .._runtime.device import is_interpreted
 from .._runtime.registry import Registry
@@ -26,6 +27,7 @@ def enable(
     device: str | torch.device = "cuda",
     keep_layout: bool = False,
     keep_dtype: bool = False,
+    compile: bool = True,
 ) -> None:
     """Make PyTorch's norms run normops' kernels. Calling it again replaces the settings.
 
@@ -34,8 +36,13 @@ def enable(
         device: "cuda", the name of a PrivateUse1 backend, or "cpu" for Triton's interpreter.
         keep_layout: channels-last input gives channels-last output and gradient, with no copy.
         keep_dtype: under autocast, GroupNorm reads and writes the 16-bit tensor.
+        compile: what plain `torch.compile` compiles from now on uses the kernels too.
     """
-    _switch_to(_usable(parse(ops, device, keep_layout=keep_layout, keep_dtype=keep_dtype), 3))
+    _switch_to(
+        _usable(
+            parse(ops, device, keep_layout=keep_layout, keep_dtype=keep_dtype, compile=compile), 3
+        )
+    )
 
 
 def disable() -> None:
@@ -54,9 +61,12 @@ def enabled(
     device: str | torch.device = "cuda",
     keep_layout: bool = False,
     keep_dtype: bool = False,
+    compile: bool = True,
 ) -> "contextlib._GeneratorContextManager[None]":
     """`enable` for a `with` block or a decorated function. Keep the backward pass inside it."""
-    return _scope(parse(ops, device, keep_layout=keep_layout, keep_dtype=keep_dtype))
+    return _scope(
+        parse(ops, device, keep_layout=keep_layout, keep_dtype=keep_dtype, compile=compile)
+    )
 
 
 def disabled() -> "contextlib._GeneratorContextManager[None]":
@@ -113,10 +123,12 @@ def _register(wanted: Settings | None) -> None:
     if _registry:
         _registry.close()
     settings = _registry = route.enabled_device = None
+    automatic.switch((), None)
     if wanted:
         _registry = Registry("aten", wanted.device)
         for op in sorted(wanted.ops):
             MODULES[op].register(_registry, wanted)
         settings, route.enabled_device = wanted, wanted.device
+        automatic.switch(wanted.ops, wanted.device if wanted.compile else None)
         if native.supports(wanted.device):
             native.adopt()

@@ -80,8 +80,6 @@ def _fused_norm(*args: Any) -> Tensor:
         kind = spec.norm_of(norm, groups, training, activation, weight, bias)
         tensors = Tensors(input, residual, None, weight, bias, running_mean, running_var)
         if kernels_take(kind, tensors, dtype):
-            if residual is not None:
-                tensors = tensors._replace(residual=formula.laid_out_like(input, residual))
             return _without_mutation(kind, tensors, Scalars(eps, momentum, negative_slope), dtype)
     return stock.like_the_kernels(*args)
 
@@ -95,6 +93,23 @@ def forward_by_formula(*args: Any) -> Any:
         return formula.forward(kind, args[:6], tracks, eps, negative_slope, result_type)
 
 
+class _ReluMask(torch.autograd.Function):
+    """The derivative of a ReLU that has been applied already, for a graph.
+
+    The kernel would need the residual to recompute the mask. A compiler takes it from y, which the
+    next layer saves anyway, and applies it while it sums the gradients of y's consumers.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        ctx.save_for_backward(y <= 0)
+        return y.clone()  # which a compiler removes; a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.where(ctx.saved_tensors[0], 0, grad)
+
+
 def _forward_with_autograd(*args: Any) -> Any:
     if not gate.can_hold_op(args):
         return forward_by_formula(*args)
@@ -103,11 +118,14 @@ def _forward_with_autograd(*args: Any) -> Any:
     input, weight, bias, running_mean, _, residual = args[:6]
     norm, groups, _, _, activation, negative_slope, _ = args[6:]
     if torch.is_grad_enabled() and _compat.any_requires_grad(input, weight, bias, residual):
+        masks = activation == "relu" and residual is not None and _compat.is_traced(y)
+        activation = None if masks else activation
         kind = spec.norm_of(norm, groups, running_mean is None, activation, weight, bias)
         tensors = Tensors(input, residual, None, weight, bias, mean=statistics, out=y)
         values: Any = tensors._asdict() | {None: None, "negative_slope": negative_slope}
         derivative = spec.derivative(kind, None if bias is None else name_of(bias.dtype))
         y = autograd.attach(derivative, values, "out")
+        y = _ReluMask.apply(y) if masks else y
     return y, statistics, *terms
 
 
@@ -146,11 +164,9 @@ def _backward_with_autograd(grad: Tensor, input: Tensor, *args: Any) -> Any:
     # In a graph an op must not return its own argument, as a plan does for a plain residual.
     activation, residual_grad = args[8], args[-1]
     passes_through = residual_grad and activation is None
-    # Traced, so that a compiler can have the gradient's producer write this layout at no cost.
-    arranged = formula.laid_out_like(input, grad) if _compat.is_traced(grad) else grad
     with _compat.below_autograd():
         *gradients, dresidual = schemas.backward(
-            arranged, input, *args[:-1], residual_grad and not passes_through
+            grad, input, *args[:-1], residual_grad and not passes_through
         )
     return *gradients, grad if passes_through else dresidual
 

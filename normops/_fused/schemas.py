@@ -17,13 +17,16 @@ def _define(name: str, signature: str, *tags: torch.Tag) -> Any:
     return getattr(getattr(torch.ops.normops, name), overload)
 
 
-# What `functional` and rewritten graphs call. A compiler sees it as `forward` and a few stock ops.
+# What `functional` and rewritten graphs call. Like `aten::batch_norm` it is a composite, which
+# updates buffers without declaring so. A compiler sees it as `forward` and a few stock ops.
 fused_norm = _define(
     "fused_norm",
-    "(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean,"
-    " Tensor(b!)? running_var, Tensor? residual, str norm, int groups, bool training,"
+    "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean,"
+    " Tensor? running_var, Tensor? residual, str norm, int groups, bool training,"
     " float momentum, float eps, str? activation, float negative_slope, str? dtype) -> Tensor",
 )
+
+# The next two take any strides, so Inductor may hand them the layouts that it has chosen.
 
 # It mutates nothing, so that a compiler may run it twice. Running statistics that it is given are
 # frozen. With `tracks` it returns this batch's terms for them, after y and the packed statistics.
@@ -32,7 +35,7 @@ forward = _define(
     "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"
     " Tensor? residual, str norm, int groups, bool tracks, float eps, str? activation,"
     " float negative_slope, str? dtype) -> (Tensor, Tensor, Tensor, Tensor)",
-    torch.Tag.needs_exact_strides,
+    torch.Tag.flexible_layout,
 )
 
 # The derivative of both. A gradient that is not wanted is None.
@@ -42,5 +45,5 @@ backward = _define(
     " float negative_slope, str norm, int groups, bool training, str? activation,"
     " bool per_sample, str? bias_dtype, bool input_grad, bool weight_grad, bool bias_grad,"
     " bool residual_grad) -> (Tensor, Tensor, Tensor, Tensor)",
-    torch.Tag.needs_exact_strides,
+    torch.Tag.flexible_layout,
 )

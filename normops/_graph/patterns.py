@@ -1,143 +1,241 @@
-"""Find a norm in a Dynamo graph, with the add and the activation that alone consume it."""
+"""Find a norm in a Dynamo graph, with the add and the activation that alone consume it.
 
-import inspect
+Each table has a function with the signature of an op that it knows. So arguments are read as Python
+would bind them, and a call with any other argument, such as `out`, matches nothing.
+"""
+
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from .. import _compat
 from .._activations import ACTIVATIONS
+from .._fused import ops, spec
+from .._kernels.arguments import Tensors
+from . import strides
+from .effects import Effects, name_of, value
 
-NORMS = {F.group_norm: "group_norm", F.batch_norm: "batch_norm", F.instance_norm: "instance_norm"}
-NAMED: dict[Any, str] = {getattr(F, name): name for name in ACTIVATIONS}
-NAMED |= dict.fromkeys([torch.relu, torch.relu_, "relu", "relu_"], "relu")
-NAMED |= {F.hardtanh: "relu6", F.leaky_relu_: "leaky_relu"}
-DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
-ADDS, IN_PLACE_ADDS = (operator.add, torch.add, "add"), (operator.iadd, "add_")
-
-
-class Layer(NamedTuple):
-    """The arguments that are not tensors."""
-
-    op: str
-    groups: int
-    training: bool  # statistics come from the input
-    momentum: float
-    eps: float
-    activation: str | None
-    negative_slope: float
+Table = dict[Any, Callable[..., Any]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Match:
-    nodes: list[Node]  # from the norm to the last node that it absorbs
-    layer: Layer
-    tensors: list[Any]  # x, weight, bias, running_mean and running_var
-    residual: Node | None = None
+    """`activation(norm(x) + residual)`, as the nodes of its tensors and its constants."""
+
+    norm: str
+    tensors: Tensors
+    groups: Any = 0
+    training: Any = True
+    momentum: Any = 0.0
+    eps: Any = 1e-5
+    activation: str | None = None
+    negative_slope: Any = 0.0
+    nodes: tuple[Node, ...] = ()  # from the norm to the last node that it absorbs
 
 
-def value(node: Any) -> Any:
-    """The fake result of a node."""
-    return node.meta.get("example_value") if isinstance(node, Node) else node
+class Skipped(Exception):
+    """The norm stays as it is. The argument says why."""
 
 
-def _argument(node: Node, position: int, name: str, default: Any) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+def _group_norm(
+    input: Any, num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5,
+    cudnn_enabled: Any = True,
+) -> Match:  # fmt: skip
+    return Match("group_norm", Tensors(x=input, weight=weight, bias=bias), num_groups, eps=eps)
 
 
-def match(node: Node) -> Match | None:
-    found = _norm(node)
-    if found is None:
+def _batch_norm(
+    input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
+    training: Any = False, momentum: Any = 0.1, eps: Any = 1e-5,
+) -> Match:  # fmt: skip
+    tensors = Tensors(input, None, None, weight, bias, running_mean, running_var)
+    return Match("batch_norm", tensors, 0, training, momentum, eps)
+
+
+def _instance_norm(
+    input: Any, running_mean: Any = None, running_var: Any = None, weight: Any = None,
+    bias: Any = None, use_input_stats: Any = True, momentum: Any = 0.1, eps: Any = 1e-5,
+) -> Match:  # fmt: skip
+    tensors = Tensors(input, None, None, weight, bias, running_mean, running_var)
+    return Match("instance_norm", tensors, 0, use_input_stats, momentum, eps)
+
+
+def _as_builtin(read: Callable[..., Match]) -> Callable[..., Match]:
+    """`torch.batch_norm` and `torch.instance_norm` take the parameters first."""
+
+    def reordered(input: Any, weight: Any, bias: Any, *rest: Any) -> Match:
+        running_mean, running_var, training, momentum, eps, _cudnn_enabled = rest
+        return read(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+    return reordered
+
+
+NORMS: Table = {
+    F.group_norm: _group_norm,
+    F.batch_norm: _batch_norm,
+    F.instance_norm: _instance_norm,
+    torch.group_norm: _group_norm,
+    torch.batch_norm: _as_builtin(_batch_norm),
+    torch.instance_norm: _as_builtin(_instance_norm),
+}
+
+
+def _activation(name: str) -> Callable[..., Any]:
+    if ACTIVATIONS[name].has_slope:
+        return lambda input, negative_slope=0.01, inplace=False: (name, negative_slope)
+    return lambda input, inplace=False: (name, 0.0)
+
+
+def _hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: Any = False) -> Any:
+    return (min_val, max_val) == (0, 6) and ("relu6", 0.0)
+
+
+# Each gives the activation's name and slope.
+FUSED_ACTIVATIONS: Table = {getattr(F, name): _activation(name) for name in ACTIVATIONS} | {
+    **dict.fromkeys([torch.relu, torch.relu_, "relu", "relu_"], _activation("relu")),
+    F.leaky_relu_: _activation("leaky_relu"),
+    F.hardtanh: _hardtanh,
+    F.hardtanh_: _hardtanh,
+    F.gelu: lambda input, approximate="none": approximate == "none" and ("gelu", 0.0),
+}
+# Each gives the two operands. The in-place ones write to the first.
+ADDS: Table = dict.fromkeys(
+    [operator.add, torch.add, "add", operator.iadd, "add_"],
+    lambda input, other, alpha=1: alpha == 1 and (input, other),
+)
+# Each gives whether it returns its input.
+DROPOUTS: Table = dict.fromkeys(
+    [F.dropout, F.dropout1d, F.dropout2d, F.dropout3d],
+    lambda input, p=0.5, training=True, inplace=False: p == 0 or training is False,
+)
+
+
+def read(table: Table, node: Node) -> Any:
+    if node.op not in ("call_function", "call_method") or node.target not in table:
         return None
-    while len(found.nodes[-1].users) == 1 and found.layer.activation is None:
-        (user,) = found.nodes[-1].users
-        if not _can_move(found, user) or not _absorb(found, user):
-            break
-        found.nodes.append(user)
-    return found
-
-
-def _norm(node: Node) -> Match | None:
-    if node.op != "call_function" or node.target not in NORMS:
+    try:
+        return table[node.target](*node.args, **node.kwargs)
+    except (TypeError, ValueError):
         return None
-    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
-    training = given.get("training", given.get("use_input_stats", True))
-    constants = given.get("num_groups", 0), training, given.get("momentum", 0.0), given["eps"]
-    if not all(isinstance(constant, int | float) for constant in constants) or given["eps"] <= 0:
-        return None
-    names = "input", "weight", "bias", "running_mean", "running_var"
-    layer = Layer(NORMS[node.target], *constants, None, 0.0)
-    return Match([node], layer, [given.get(name) for name in names])
 
 
-def _absorb(found: Match, user: Node) -> bool:
-    """Record what `user` does in `found`, if the kernels can do it."""
-    last = found.nodes[-1]
-    if user.op not in ("call_function", "call_method") or "out" in user.kwargs:
-        return False
-    if user.target in DROPOUTS:
-        return _argument(user, 1, "p", 0.5) == 0 or _argument(user, 2, "training", True) is False
-    if user.target in ADDS + IN_PLACE_ADDS:
-        if found.residual or user.kwargs or len(user.args) != 2:
-            return False
-        other = user.args[1] if user.args[0] is last else user.args[0]
-        writes_other = user.target in IN_PLACE_ADDS and user.args[0] is not last
-        if other is last or writes_other or not _is_residual(value(other), value(last)):
-            return False
-        assert isinstance(other, Node)
-        found.residual = other
-        return True
-
-    name, slope = NAMED.get(user.target), 0.0
-    if name == "leaky_relu":
-        slope = _argument(user, 1, "negative_slope", 0.01)
-    if name == "gelu" and user.kwargs.get("approximate", "none") != "none":
-        return False
-    bounds = _argument(user, 1, "min_val", -1), _argument(user, 2, "max_val", 1)
-    if user.target is F.hardtanh and bounds != (0, 6):
-        return False
-    if name is None or not isinstance(slope, int | float):
-        return False
-    found.layer = found.layer._replace(activation=name, negative_slope=slope)
-    return True
+def asks_for_shape(node: Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim")
+    return node.op == "call_method" and node.target in ("size", "dim", "numel")
 
 
-def _is_residual(other: Any, normalized: torch.Tensor) -> bool:
-    return (
-        isinstance(other, torch.Tensor)
-        and other.shape == normalized.shape
-        and other.device == normalized.device
-        and other.dtype in (normalized.dtype, torch.float32, torch.float16, torch.bfloat16)
+def consumers(node: Node) -> list[Node]:
+    return [user for user in node.users if not asks_for_shape(user)]
+
+
+def _constant(argument: Any, kind: type) -> Any:
+    """A symbolic number is specialized, as stock's op would have it."""
+    number = value(argument)
+    symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+    if not (isinstance(number, int | float) or symbolic) or has_free_unbacked_symbols(
+        [number][:symbolic]
+    ):
+        raise Skipped("one of its scalars is known only at run time")
+    return kind(number)
+
+
+def match(found: Match, node: Node, effects: Effects, taken: set[Node]) -> Match:
+    """Grow the norm that `node` calls as far as is safe. `taken` are other matches' nodes."""
+    found = replace(
+        found,
+        groups=_constant(found.groups, int),
+        training=_constant(found.training, bool),
+        momentum=_constant(found.momentum, float),
+        eps=_constant(found.eps, float),
+        nodes=(node,),
     )
+    inputs = [each for each in found.tensors if each is not None]
+    if not all(isinstance(each, Node) and effects.is_reliable(each) for each in [node, *inputs]):
+        raise Skipped("one of its tensors is a subclass, or may change shape in place")
+    fakes = Tensors(*map(value, found.tensors))
+    norm = spec.norm_of(found.norm, found.groups, found.training, None, None, None)
+    if found.eps <= 0 or not ops.kernels_take(norm, fakes):
+        raise Skipped(
+            "the kernels do not take its arguments, or its sizes are known only at run time"
+        )
+    if value(node).requires_grad and effects.is_written(
+        [found.tensors.x, found.tensors.weight], node
+    ):
+        raise Skipped("its input or weight may be changed in place before backward")
+
+    candidates = [found]
+    while grown := _grow(candidates[-1], effects, taken):
+        candidates.append(grown)
+    # In other layouts, fake tensors do not always have the strides that real ones get.
+    for each in reversed(candidates):
+        if strides.format_of(value(each.nodes[-1])):
+            return each
+    raise Skipped("its result is neither contiguous nor channels last")
 
 
-def _between(first: Node, last: Node) -> Iterator[Node]:
-    node = first.next
-    while node is not last:
-        yield node
-        node = node.next
+def _grow(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
+    last, tensors = found.nodes[-1], found.tensors
+    if len(consumers(last)) != 1:
+        return None
+    (user,) = consumers(last)
+    # The fused op runs where its last node stood, so nothing on the way may disturb it.
+    buffers = [tensors.running_mean, tensors.running_var]
+    if (
+        user in taken
+        or not effects.is_reliable(user)
+        or effects.region[user] != effects.region[last]
+        or effects.is_written(tensors, last, user)
+        or effects.is_used(buffers, last, user)
+    ):
+        return None
+    found = replace(found, nodes=(*found.nodes, user))
+    if read(DROPOUTS, user):
+        return found
+    if found.activation:
+        return None
+    if operands := read(ADDS, user):
+        return _with_residual(found, operands, effects)
+    if activation := read(FUSED_ACTIVATIONS, user):
+        return _with_activation(found, *activation, effects)
+    return None
 
 
-def _storages(nodes: list[Any]) -> set[int]:
-    tensors = [value(node) for node in nodes if isinstance(value(node), torch.Tensor)]
-    return {_compat.storage_id(t) for t in tensors if t.layout == torch.strided}
-
-
-def _can_move(found: Match, user: Node) -> bool:
-    """The fused op runs where its last node stood, so nothing on the way may touch its inputs.
-
-    A node that gives no tensor may switch autocast or grad mode, so it stops the move as well.
-    """
-    needed = _storages([*found.tensors, found.residual])
-    return all(
-        node.op == "placeholder"
-        or (isinstance(value(node), torch.Tensor) and not needed & _storages(node.all_input_nodes))
-        for node in _between(found.nodes[-1], user)
+def _with_residual(found: Match, operands: tuple[Any, Any], effects: Effects) -> Match | None:
+    normalized, add = found.nodes[-2:]
+    other = operands[1] if operands[0] is normalized else operands[0]
+    in_place = name_of(add) in ("iadd", "add_")
+    if found.tensors.residual or other is normalized or (in_place and other is operands[0]):
+        return None
+    if not (isinstance(other, Node) and effects.is_reliable(other)):
+        return None
+    x, residual = value(found.tensors.x), value(other)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    fits = (
+        strides.are_equal(residual.shape, x.shape)
+        and residual.device == x.device
+        and residual.layout == torch.strided
+        and {residual.dtype, value(add).dtype} <= {x.dtype, wide}
     )
+    # If only the residual needs a gradient, stock saves nothing of the norm.
+    saved = [found.tensors.x, found.tensors.weight]
+    if not fits or (value(add).requires_grad and effects.is_written(saved, found.nodes[0])):
+        return None
+    return replace(found, tensors=found.tensors._replace(residual=other))
+
+
+def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> Match | None:
+    """Backward recomputes it from the bias and the residual, which stock does not save."""
+    node, (bias, residual) = found.nodes[-1], (found.tensors.bias, found.tensors.residual)
+    if not isinstance(slope, int | float):
+        return None
+    if value(node).requires_grad and (
+        effects.is_written([bias, residual], node) or (residual and effects.is_exposed(residual))
+    ):
+        return None
+    return replace(found, activation=name, negative_slope=float(slope))

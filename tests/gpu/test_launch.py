@@ -56,5 +56,5 @@ def test_a_mismatch_takes_tritons_launch_with_one_warning(monkeypatch):
     monkeypatch.setattr(launcher, "parameter_types", lambda *args: types(*args) + "P")
     with pytest.warns(UserWarning, match="uses Triton's launch") as caught:
         found = outcomes()
-    assert len(caught) == 1
+    assert sum("normops" in str(each.message) for each in caught) == 1
     assert found == ["two_stage, Triton's launch", "three_stage, Triton's launch"]

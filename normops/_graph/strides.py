@@ -1,0 +1,34 @@
+"""Compare the layouts of fake tensors, without adding guards on their sizes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .._planner import layout
+from .._runtime.signature import CHANNELS_LAST
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def has_strides(tensor: Tensor, strides: Any) -> bool:
+    """A batch of one may have any stride. ATen infers formats from the other strides of size 1."""
+    start = int(statically_known_true(tensor.shape[0] == 1)) if tensor.dim() else 0
+    return are_equal(tensor.stride()[start:], strides[start:])
+
+
+def format_of(tensor: Tensor) -> torch.memory_format | None:
+    if has_strides(tensor, layout.contiguous(tensor.shape)):
+        return torch.contiguous_format
+    if tensor.dim() in CHANNELS_LAST and has_strides(tensor, layout.channels_last(tensor.shape)):
+        return getattr(torch, CHANNELS_LAST[tensor.dim()])
+    return None
+
+
+def has_unit_size(tensor: Tensor) -> bool:
+    """Then `contiguous` may find a format satisfied, and leave other strides in place."""
+    return any(statically_known_true(size == 1) for size in tensor.shape[1:])
