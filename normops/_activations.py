@@ -1,5 +1,6 @@
 """The activations that a norm can fuse. `_kernels/activations.py` has them in Triton."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ def activate(z: Tensor, activation: str | None, negative_slope: float) -> Tensor
     return getattr(F, name)(z, *[negative_slope] * ACTIVATIONS[name].has_slope)
 
 
+@functools.cache  # scripted code points into the result, and does not keep it alive
 def _scripted_activate() -> Any:
     """TorchScript cannot look a function up in a table, so it gets the table as branches."""
     lines = ["def activate(z: Tensor, activation: Optional[str], negative_slope: float) -> Tensor:"]
@@ -65,7 +67,12 @@ def _scripted_activate() -> Any:
         lines.append(f"    if activation == {alias!r}:")
         lines.append(f"        return torch.nn.functional.{name}({arguments})")
     lines.append("    raise ValueError('unknown activation')\n")
-    return torch.jit.CompilationUnit("\n".join(lines)).activate
+    branches = torch.jit.CompilationUnit("\n".join(lines)).activate
+
+    def activate(z: Tensor, activation: str | None, negative_slope: float) -> Tensor:
+        return branches(z, activation, negative_slope)
+
+    return activate
 
 
 activate.__prepare_scriptable__ = _scripted_activate  # type: ignore[attr-defined]

@@ -172,7 +172,7 @@ def before_inductor(prepare: Callable[[Any], None]) -> None:
 
     Not where Inductor makes C++ of it, as AOTInductor does, which must run without Python.
     """
-    backend = torch._TorchCompileInductorWrapper
+    backend: Any = torch._TorchCompileInductorWrapper
     compile_graph = backend.__call__
 
     @functools.wraps(compile_graph)
@@ -183,7 +183,7 @@ def before_inductor(prepare: Callable[[Any], None]) -> None:
             prepare(module)
         return compile_graph(self, module, *args, **kwargs)
 
-    backend.__call__ = prepare_and_compile  # type: ignore[method-assign]
+    backend.__call__ = prepare_and_compile
 
 
 def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any] | None) -> Any:

@@ -91,6 +91,14 @@ def test_aot_inductor(case, tmp_path):
     assert usage() == {}
 
 
+@pytest.mark.parametrize("options", [{}, {"affine": False, "activation": "relu6"}])
+def test_a_lone_module(options):
+    module, x = normops.nn.GroupNorm(2, 4, device=DEVICE, **options), randn(2, 4, 9)
+    tools = [torch.fx.symbolic_trace] + ([torch.jit.script] if HAS_TORCHSCRIPT else [])
+    for tool in tools:
+        assert_close(tool(module)(x), module(x))
+
+
 def test_expanded_weights():
     ours = normops.nn.GroupNorm(2, 4, activation="silu", device=DEVICE)
     stock, x = nn.Sequential(nn.GroupNorm(2, 4, device=DEVICE), nn.SiLU()), randn(3, 4, 9)

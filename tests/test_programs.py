@@ -98,6 +98,15 @@ def test_a_subclass_sees_only_the_callers_own_calls(op, options, layout):
     assert usage() == {op: (1, 1, {})}
 
 
+def test_a_subclass_sees_a_fused_norm_as_one_call():
+    x, weight = randn(2, 4, 6).as_subclass(Watched), randn(4)
+    Watched.seen.clear()
+    with enabled():
+        y = functional.group_norm(x, 2, weight, weight, activation="relu", residual=x)
+    assert (type(y), len(Watched.seen)) == (Watched, 1)
+    assert usage() == {"group": (1, 0, {})}
+
+
 def test_a_subclass_through_the_cudnn_redirect():
     x, weight = randn(2, 4, 6).as_subclass(Watched), randn(4)
     with enabled():

@@ -166,6 +166,7 @@ def _sturdy_stock() -> Iterator[None]:
 def check(seed: int, device: str) -> bool:
     """Raises on a mismatch. Returns whether anything was rewritten."""
     rng, matches = random.Random(seed), []
+    scope: dict[str, Any] = {"torch": torch, "F": F, "checkpoint": checkpoint, "block": block}
 
     def compiled(rewrites: bool) -> Any:
         def backend(module: Any, _: Any) -> Any:
@@ -181,10 +182,7 @@ def check(seed: int, device: str) -> bool:
         torch.testing.assert_close(ours, expected, rtol=1e-7, atol=1e-7, equal_nan=True)
 
     while True:  # until a program is drawn that stock runs
-        text, scope = (
-            source(rng),
-            {"torch": torch, "F": F, "checkpoint": checkpoint, "block": block},
-        )
+        text = source(rng)
         exec(text, scope)
         with contextlib.suppress(RuntimeError), normops.disabled():
             expected = run(scope["program"], seed, device)

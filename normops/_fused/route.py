@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.overrides import has_torch_function
+from torch.overrides import handle_torch_function, has_torch_function
 
 from .. import _compat
 from .._activations import canonical
@@ -30,10 +30,13 @@ def run(
 ) -> Tensor:  # fmt: skip
     activation = canonical(activation)
     tensors = input, weight, bias, running_mean, running_var, residual
-    if torch.jit.is_tracing() or (has_torch_function(tensors) and _knows_only_stock(tensors)):
-        return stock.fused_norm(
-            *tensors, norm, groups, training, momentum, eps, activation, negative_slope
-        )
+    overridden = has_torch_function(tensors)
+    if overridden or torch.jit.is_tracing():
+        arguments = *tensors, norm, groups, training, momentum, eps, activation, negative_slope
+        if torch.jit.is_tracing() or _knows_only_stock(tensors):
+            return stock.fused_norm(*arguments)
+        if not torch.compiler.is_compiling():  # a subclass sees one call, as with a stock norm
+            return handle_torch_function(run, tensors, *arguments)
     if residual is not None:
         residual = _checked(residual, input)
     if norm != "batch_norm" and weight is not None and bias is not None:  # noqa: SIM102
@@ -66,8 +69,13 @@ def _knows_only_stock(tensors: tuple[Any, ...]) -> bool:
     if any(isinstance(t, fx.Proxy) for t in tensors):
         return True
     # One that is made from the input, as a time embedding is, may share its type.
-    ordinary = type(None), Tensor, torch.nn.Parameter, type(tensors[0])
-    return any(type(t) not in ordinary and not _compat.is_traced(t) for t in tensors[1:3])
+    x, weight, bias = map(type, tensors[:3])
+    return any(kind not in (x, Tensor) and _has_hook(kind) for kind in (weight, bias))
+
+
+def _has_hook(kind: type) -> bool:
+    no_hook = torch.nn.Parameter.__torch_function__
+    return getattr(kind, "__torch_function__", no_hook) is not no_hook
 
 
 def _checked(residual: Tensor, x: Tensor) -> Tensor:

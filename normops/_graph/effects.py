@@ -48,9 +48,13 @@ def _tensors_in(result: Any) -> Iterator[Tensor]:
             yield from _tensors_in(each)
 
 
+def _is_ordinary(result: Any) -> bool:
+    return _compat.is_traced(result) and result.layout == torch.strided
+
+
 def storages(nodes: Iterable[Any]) -> set[int]:
     tensors = _tensors_in([value(node) for node in nodes])
-    return {_compat.storage_id(t) for t in tensors if _compat.is_traced(t) and not t.is_sparse}
+    return {_compat.storage_id(t) for t in tensors if _is_ordinary(t)}
 
 
 def name_of(node: Node) -> str:
@@ -139,8 +143,7 @@ class Effects:
 
     def is_reliable(self, node: Node) -> bool:
         """Whether its fake value shows the shape and strides that it has when it is made."""
-        tensor = value(node)
-        return _compat.is_traced(tensor) and not storages([node]) & self._reshaped
+        return _is_ordinary(value(node)) and not storages([node]) & self._reshaped
 
     def is_exposed(self, node: Node) -> bool:
         """Whether the graph's caller can reach its memory."""

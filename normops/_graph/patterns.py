@@ -202,7 +202,8 @@ def _grow(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
     if operands := read(ADDS, user):
         return _with_residual(found, operands, effects)
     if activation := read(FUSED_ACTIVATIONS, user):
-        return _with_activation(found, *activation, effects)
+        name, slope = activation
+        return _with_activation(found, name, slope, effects)
     return None
 
 

@@ -38,6 +38,8 @@ def rewrite(
     transformed = any(_compat.is_transform(node.target) for node in nodes)
     for node, found in norms:
         x = value(found.tensors.x)
+        if not isinstance(x, Tensor):  # the graph is not Dynamo's
+            continue
         try:
             if found.norm not in ops or not serves(x):
                 raise Skipped("normops is not enabled for this op and device")

@@ -42,7 +42,7 @@ class _Offer:
     op: Any
     key: str
     kernel: tuple[Any, ...]
-    registration: str  # what stood at the key once our Python kernel did
+    registration: str | None  # what stood at the key with our Python kernel, if this must wait
     handle: int | None = None
 
 
@@ -63,7 +63,9 @@ def enrol(planner: Callable[[Sequence[Any], bool], Any]) -> int:
 def offer(owner: object, device_type: str, op: Any, key: str, kernel: tuple[Any, ...]) -> None:
     if supports(device_type):
         with _lock:
-            _offers.append(_Offer(owner, op, key, kernel, _registered_at(op, key)))
+            _offers.append(
+                _Offer(owner, op, key, kernel, None if _executor else _registered_at(op, key))
+            )
 
 
 def withdraw(owner: object) -> None:
@@ -186,7 +188,9 @@ def _attach() -> None:
     global pending, status
     for each in _offers:
         # Another library may have registered above our Python kernel, and must stay on top.
-        if each.handle is None and _registered_at(each.op, each.key) == each.registration:
+        if each.handle is None and (
+            not each.registration or each.registration == _registered_at(each.op, each.key)
+        ):
             each.handle = _executor.attach(each.op.name(), each.key, each.kernel)
     pending, status = False, ""
 

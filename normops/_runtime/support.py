@@ -38,6 +38,11 @@ def host_obstacle(device_type: str) -> str | None:
     # The count comes from NVML. `is_available` starts CUDA, which a forked child then cannot use.
     if device_type == "cuda" and not (torch.cuda.device_count() or torch.cuda.is_available()):
         return "no GPU is available. Check the driver, and that torch is a GPU build."
+    return _triton_obstacle(device_type, is_interpreted())
+
+
+@functools.cache  # a scope may be entered on every step
+def _triton_obstacle(device_type: str, interpreted: bool) -> str | None:
     try:
         inspect.getsource(importlib.import_module("normops._kernels.stages"))
     except Exception as error:
@@ -45,7 +50,7 @@ def host_obstacle(device_type: str) -> str | None:
             f"Triton cannot load the kernels ({_brief(error)}). It needs their .py files at run "
             "time, and must be the release that came with torch."
         )
-    if is_interpreted():
+    if interpreted:
         return None
     if device_type == "cpu":
         return "on the CPU the kernels need Triton's interpreter. Set TRITON_INTERPRET=1."
