@@ -1,6 +1,6 @@
 """The activations that a norm can fuse. `_kernels/activations.py` has them in Triton."""
 
-import functools
+import linecache
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -57,22 +57,18 @@ def activate(z: Tensor, activation: str | None, negative_slope: float) -> Tensor
     return getattr(F, name)(z, *[negative_slope] * ACTIVATIONS[name].has_slope)
 
 
-@functools.cache  # scripted code points into the result, and does not keep it alive
-def _scripted_activate() -> Any:
+def _scriptable_activate() -> Any:
     """TorchScript cannot look a function up in a table, so it gets the table as branches."""
-    lines = ["def activate(z: Tensor, activation: Optional[str], negative_slope: float) -> Tensor:"]
-    lines.append("    if activation is None:\n        return z")
+    source = "def activate(z: Tensor, activation: str | None, negative_slope: float) -> Tensor:\n"
+    source += "    if activation is None:\n        return z\n"
     for alias, name in _NAMES.items():
         arguments = "z, negative_slope" if ACTIVATIONS[name].has_slope else "z"
-        lines.append(f"    if activation == {alias!r}:")
-        lines.append(f"        return torch.nn.functional.{name}({arguments})")
-    lines.append("    raise ValueError('unknown activation')\n")
-    branches = torch.jit.CompilationUnit("\n".join(lines)).activate
-
-    def activate(z: Tensor, activation: str | None, negative_slope: float) -> Tensor:
-        return branches(z, activation, negative_slope)
-
-    return activate
+        source += f"    if activation == {alias!r}:\n        return F.{name}({arguments})\n"
+    source += "    raise ValueError('unknown activation')\n"
+    file, scope = f"<{__name__}>", dict(globals())
+    linecache.cache[file] = len(source), None, source.splitlines(True), file  # where it reads it
+    exec(compile(source, file, "exec"), scope)
+    return scope["activate"]
 
 
-activate.__prepare_scriptable__ = _scripted_activate  # type: ignore[attr-defined]
+activate.__prepare_scriptable__ = _scriptable_activate  # type: ignore[attr-defined]
