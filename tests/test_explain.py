@@ -84,7 +84,8 @@ def test_it_says_when_nothing_is_enabled():
     assert "enable() is not in effect" in str(report)
 
 
-def test_logging(caplog):
+def test_logging(caplog, monkeypatch):
+    monkeypatch.setattr("normops._runtime.launcher._compiled", set())
     cache.forget()
     with caplog.at_level(logging.DEBUG, "normops"), enabled():
         for _ in range(2):

@@ -7,7 +7,7 @@ import torch
 
 from .._kernels.arguments import Scalars, Tensors
 from .._planner import layout
-from .._planner.spec import Norm, Scalar, Signature, Spec, Strides, accumulation_type
+from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec, Strides, accumulation_type
 from .._runtime.registry import Registry
 from .._runtime.router import Override, Redirect
 from .._runtime.signature import preserved, suggested
@@ -18,7 +18,6 @@ NAME = "batch_norm"
 CUDNN_MAX_RANK = 5  # above it, stock's op runs and raises
 
 aten = torch.ops.aten
-Maybe = Signature | None
 
 
 def register(registry: Registry, settings: Settings) -> None:

@@ -10,7 +10,7 @@ from .. import _compat, _report
 from .._fused import ops, spec
 from .._kernels.arguments import Scalars, Tensors
 from .._planner import layout
-from .._planner.spec import Norm, Scalar, Signature, Spec, Strides
+from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec, Strides
 from .._runtime.registry import Registry
 from .._runtime.router import Override
 from .._runtime.signature import kept, suggested
@@ -20,7 +20,6 @@ from .settings import Settings
 NAME = "group_norm"
 
 aten = torch.ops.aten
-Maybe = Signature | None
 
 
 def register(registry: Registry, settings: Settings) -> None:

@@ -7,7 +7,7 @@ import torch
 from .._fused import ops, spec
 from .._kernels.arguments import Scalars, Tensors
 from .._planner import layout
-from .._planner.spec import Norm, Scalar, Signature, Spec
+from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec
 from .._runtime.registry import Registry
 from .._runtime.router import Override
 from .._runtime.signature import kept
@@ -16,8 +16,6 @@ from .batch_norm import CUDNN_MAX_RANK
 from .settings import Settings
 
 NAME = "instance_norm"
-
-Maybe = Signature | None
 
 
 def register(registry: Registry, settings: Settings) -> None:

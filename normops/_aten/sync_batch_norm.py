@@ -4,7 +4,7 @@ import torch
 
 from .._kernels.arguments import Scalars, Tensors
 from .._planner import layout
-from .._planner.spec import Norm, Scalar, Signature, Spec, accumulation_type
+from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec, accumulation_type
 from .._runtime.registry import Registry
 from .._runtime.router import Override
 from .._runtime.signature import preserved
@@ -14,8 +14,6 @@ from .settings import Settings
 
 NAME = "sync_batch_norm"
 LOCAL, GIVEN = Norm(NAME, pooled=True), Norm(NAME, pooled=True, source="given")
-
-Maybe = Signature | None
 
 
 def register(registry: Registry, settings: Settings) -> None:

@@ -2,15 +2,14 @@
 transforms, subclasses that wrap tensors, and exporters.
 """
 
-from collections.abc import Sequence
+import math
 
 import torch
 from torch import Tensor
 
 from .._activations import ACTIVATIONS, activate
+from .._kernels.arguments import Tensors
 from .._planner.spec import Norm
-
-Maybe = Tensor | None
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -20,7 +19,7 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 def _as_sets(norm: Norm, x: Tensor) -> Tensor:
     sets = norm.groups or x.shape[1]
-    return x.reshape(x.shape[0], sets, x.shape[1:].numel() // sets)
+    return x.reshape(x.shape[0], sets, math.prod(x.shape[1:]) // sets)
 
 
 def _mean(norm: Norm, sets: Tensor) -> Tensor:
@@ -36,25 +35,24 @@ def _moments(norm: Norm, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return centred, mean, error, _mean(norm, centred * centred)
 
 
-def _before_activation(z: Tensor, weight: Maybe, bias: Maybe, residual: Maybe) -> Tensor:
-    if weight is not None:
-        z = z * _per_channel(weight, z)
-    if bias is not None:
-        z = z + _per_channel(bias, z)
-    return z if residual is None else z + residual
+def _before_activation(z: Tensor, tensors: Tensors) -> Tensor:
+    if tensors.weight is not None:
+        z = z * _per_channel(tensors.weight, z)
+    if tensors.bias is not None:
+        z = z + _per_channel(tensors.bias, z)
+    return z if tensors.residual is None else z + tensors.residual
 
 
 def forward(
     norm: Norm,
-    tensors: Sequence[Maybe],
+    tensors: Tensors,
     tracks: bool,
     eps: float,
     negative_slope: float,
     dtype: torch.dtype,
-) -> tuple[Maybe, ...]:
-    """The results of `schemas.forward`, from its tensors."""
-    given, weight, bias, running_mean, running_var, residual = tensors
-    assert given is not None
+) -> tuple[Tensor | None, ...]:
+    """The results of `schemas.forward`."""
+    given, running_mean, running_var = tensors.x, tensors.running_mean, tensors.running_var
     x, terms = given.to(torch.promote_types(given.dtype, torch.float32)), [None, None]
     if running_mean is None or running_var is None:
         centred, mean, error, variance = _moments(norm, x)
@@ -65,24 +63,19 @@ def forward(
     else:
         mean, variance = (t.to(x.dtype)[:, None] for t in (running_mean, running_var))
         centred, statistics = _as_sets(norm, x) - mean, [mean, (variance + eps).rsqrt()]
-    z = _before_activation((centred * statistics[-1]).reshape(x.shape), weight, bias, residual)
+    z = _before_activation((centred * statistics[-1]).reshape(x.shape), tensors)
     y = laid_out_like(given, activate(z, norm.activation, negative_slope).to(dtype))
     packed = torch.stack([t.detach().reshape(norm.sets(x.shape)) for t in statistics])
     return y, packed, *terms
 
 
-def backward(
-    norm: Norm,
-    tensors: Sequence[Maybe],
-    negative_slope: float,
-    wanted: Sequence[bool],
-) -> list[Maybe]:
-    """The gradients of `schemas.backward`, from its tensors, in the accumulation type."""
-    grad, x, weight, bias, residual, statistics = tensors
-    assert grad is not None and x is not None and statistics is not None  # noqa: PT018
-    dz, x = grad.to(statistics.dtype), x.to(statistics.dtype)
+def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Tensor, ...]:
+    """The gradients of x, weight, bias and residual, in the accumulation type."""
+    statistics = tensors.mean
+    dz, x = tensors.dy.to(statistics.dtype), tensors.x.to(statistics.dtype)
     if norm.source == "input":  # from x again, because the saved statistics have no derivative
         centred, _, _, variance = _moments(norm, x)
+        # The saved value, with the derivative of (variance + eps)^-½.
         saved = statistics[-1].reshape(variance.shape)
         rstd = saved * (1 + (variance - variance.detach()) * saved * saved).rsqrt()
     else:
@@ -90,24 +83,17 @@ def backward(
     sets = centred * rstd
     normalized = sets.reshape(x.shape)
     if norm.activation:
-        z = _before_activation(normalized, weight, bias, residual)
+        z = _before_activation(normalized, tensors)
         dz = ACTIVATIONS[norm.activation].backward(dz, z, negative_slope)
 
     def sum_per_channel(terms: Tensor) -> Tensor:
-        return terms.reshape(*x.shape[:2], x.shape[2:].numel()).sum(
-            2 if norm.per_sample else (0, 2)
-        )
+        planes = terms.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+        return planes.sum(2 if norm.per_sample else (0, 2))
 
-    dx = _as_sets(norm, _before_activation(dz, weight, None, None))
+    dx = _as_sets(norm, _before_activation(dz, Tensors(weight=tensors.weight)))
     if norm.source == "input":
         dx = dx - _mean(norm, dx) - sets * _mean(norm, dx * sets)
-    gradients = (
-        (dx * rstd).reshape(x.shape),
-        sum_per_channel(dz * normalized),
-        sum_per_channel(dz),
-        dz,
-    )
-    return [t if want else None for t, want in zip(gradients, wanted, strict=True)]
+    return (dx * rstd).reshape(x.shape), sum_per_channel(dz * normalized), sum_per_channel(dz), dz
 
 
 def laid_out_like(x: Tensor, tensor: Tensor) -> Tensor:

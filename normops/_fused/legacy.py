@@ -13,8 +13,6 @@ from .. import _compat
 from .._runtime.signature import name_of
 from . import ops, schemas, spec
 
-Maybe = Tensor | None
-
 schemas.library.define(
     "norm(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? running_mean,"
     " Tensor? running_var, str op, SymInt groups, str? activation, float eps, float negative_slope,"
@@ -30,9 +28,9 @@ schemas.library.define(
 
 
 def norm(
-    x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, running_mean: Maybe, running_var: Maybe,
-    op: str, groups: int, activation: str | None, eps: float, negative_slope: float, tracks: bool,
-    dtype: torch.dtype,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
+    running_mean: Tensor | None, running_var: Tensor | None, op: str, groups: int,
+    activation: str | None, eps: float, negative_slope: float, tracks: bool, dtype: torch.dtype,
 ) -> Any:  # fmt: skip
     """Returns y, mean and rstd, and with `tracks` this batch's terms for the running statistics."""
     forward = ops.forward_by_formula if _compat.is_traced(x) else schemas.forward
@@ -46,9 +44,9 @@ def norm(
 
 
 def norm_backward(
-    dy: Tensor, x: Tensor, weight: Maybe, bias: Maybe, residual: Maybe, mean: Tensor, rstd: Tensor,
-    op: str, groups: int, training: bool, activation: str | None, negative_slope: float,
-    wanted: list[bool],
+    dy: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
+    mean: Tensor, rstd: Tensor, op: str, groups: int, training: bool, activation: str | None,
+    negative_slope: float, wanted: list[bool],
 ) -> Any:  # fmt: skip
     """Returns the gradients of x, weight, bias and residual."""
     rows = list(mean) if mean.dim() > rstd.dim() else [mean, *[torch.zeros_like(mean)] * training]

@@ -17,8 +17,6 @@ from .._runtime.signature import describe, name_of
 from .._runtime.validation import Declined
 from . import formula, schemas, spec, stock
 
-Maybe = Tensor | None
-
 
 def kernels_take(norm: Norm, tensors: Tensors, dtype: str | None = None) -> bool:
     """For the fake tensors of a graph."""
@@ -73,24 +71,36 @@ def under_mode(wanted: Spec, args: Sequence[Any]) -> Tensor:
     return y if y.stride() == out.strides else y.as_strided(out.shape, out.strides)
 
 
+def _norm_of(call: Any, training: bool) -> Norm:
+    return spec.norm_of(call.norm, call.groups, training, call.activation, call.weight, call.bias)
+
+
+def _tensors_of(call: Any) -> Tensors:
+    running = call.running_mean, call.running_var
+    return Tensors(call.input, call.residual, None, call.weight, call.bias, *running)
+
+
+def _dtype(name: str | None, default: torch.dtype) -> torch.dtype:
+    return getattr(torch, name) if name else default
+
+
 def _fused_norm(*args: Any) -> Tensor:
-    input, weight, bias, running_mean, running_var, residual = args[:6]
-    norm, groups, training, momentum, eps, activation, negative_slope, dtype = args[6:]
     if _compat.in_torch_compile() and gate.can_hold_op(args):
-        kind = spec.norm_of(norm, groups, training, activation, weight, bias)
-        tensors = Tensors(input, residual, None, weight, bias, running_mean, running_var)
-        if kernels_take(kind, tensors, dtype):
-            return _without_mutation(kind, tensors, Scalars(eps, momentum, negative_slope), dtype)
+        call = schemas.FusedNormCall(*args)
+        norm, tensors = _norm_of(call, call.training), _tensors_of(call)
+        if kernels_take(norm, tensors, call.dtype):
+            scalars = Scalars(call.eps, call.momentum, call.negative_slope)
+            return _without_mutation(norm, tensors, scalars, call.dtype)
     return stock.like_the_kernels(*args)
 
 
 def forward_by_formula(*args: Any) -> Any:
-    input, weight, bias, running_mean = args[:4]
-    norm, groups, tracks, eps, activation, negative_slope, dtype = args[6:]
-    kind = spec.norm_of(norm, groups, running_mean is None, activation, weight, bias)
-    result_type = getattr(torch, dtype) if dtype else input.dtype
-    with _without_autocast(input):
-        return formula.forward(kind, args[:6], tracks, eps, negative_slope, result_type)
+    call = schemas.ForwardCall(*args)
+    norm, dtype = _norm_of(call, call.running_mean is None), _dtype(call.dtype, call.input.dtype)
+    with _without_autocast(call.input):
+        return formula.forward(
+            norm, _tensors_of(call), call.tracks, call.eps, call.negative_slope, dtype
+        )
 
 
 class _ReluMask(torch.autograd.Function):
@@ -115,72 +125,72 @@ def _forward_with_autograd(*args: Any) -> Any:
         return forward_by_formula(*args)
     with _compat.below_autograd():
         y, statistics, *terms = schemas.forward(*args)
-    input, weight, bias, running_mean, _, residual = args[:6]
-    norm, groups, _, _, activation, negative_slope, _ = args[6:]
-    if torch.is_grad_enabled() and _compat.any_requires_grad(input, weight, bias, residual):
-        masks = activation == "relu" and residual is not None and _compat.is_traced(y)
-        activation = None if masks else activation
-        kind = spec.norm_of(norm, groups, running_mean is None, activation, weight, bias)
-        tensors = Tensors(input, residual, None, weight, bias, mean=statistics, out=y)
-        values: Any = tensors._asdict() | {None: None, "negative_slope": negative_slope}
-        derivative = spec.derivative(kind, None if bias is None else name_of(bias.dtype))
+    call = schemas.ForwardCall(*args)
+    tensors = _tensors_of(call)._replace(mean=statistics, out=y)
+    if torch.is_grad_enabled() and _compat.any_requires_grad(*tensors):
+        norm = _norm_of(call, call.running_mean is None)
+        masks = norm.activation == "relu" and call.residual is not None and _compat.is_traced(y)
+        derivative = spec.derivative(
+            norm._replace(activation=None) if masks else norm,
+            None if call.bias is None else name_of(call.bias.dtype),
+        )
+        values: Any = tensors._asdict() | {None: None, "negative_slope": call.negative_slope}
         y = autograd.attach(derivative, values, "out")
         y = _ReluMask.apply(y) if masks else y
     return y, statistics, *terms
 
 
 def _forward_fake(*args: Any) -> Any:
-    input, running_mean = args[0], args[3]
-    norm, groups, tracks, _, _, _, dtype = args[6:]
-    wide = torch.promote_types(input.dtype, torch.float32)
-    shape = spec.statistics_shape(Norm.of(norm, groups, running_mean is None), input.shape)
-    terms = [input.new_empty(input.shape[1], dtype=wide) if tracks else None for _ in range(2)]
-    y = torch.empty_like(input, dtype=getattr(torch, dtype) if dtype else input.dtype)
-    return y, input.new_empty(shape, dtype=wide), *terms
+    call = schemas.ForwardCall(*args)
+    x, wide = call.input, torch.promote_types(call.input.dtype, torch.float32)
+    shape = spec.statistics_shape(_norm_of(call, call.running_mean is None), x.shape)
+    terms = [x.new_empty(x.shape[1], dtype=wide) if call.tracks else None for _ in range(2)]
+    y = torch.empty_like(x, dtype=_dtype(call.dtype, x.dtype))
+    return y, x.new_empty(shape, dtype=wide), *terms
 
 
 def backward_by_formula(*args: Any) -> Any:
-    input, weight, _, residual = args[1:5]
-    negative_slope, norm, groups, training, activation, per_sample, bias_dtype = args[6:13]
-    kind = Norm.of(norm, groups, training, activation)._replace(per_sample=per_sample)
-    with _without_autocast(input):
-        dx, dweight, dbias, dresidual = formula.backward(kind, args[:6], negative_slope, args[13:])
-    if dx is not None:
-        dx = formula.laid_out_like(input, dx.to(input.dtype))
-    if dweight is not None:
-        dweight = dweight.to(weight.dtype)
-    if dbias is not None and bias_dtype:
-        dbias = dbias.to(getattr(torch, bias_dtype))
-    if dresidual is not None and residual is not None:
-        dresidual = formula.laid_out_like(input, dresidual.to(residual.dtype))
-    return dx, dweight, dbias, dresidual
-
-
-def _backward_with_autograd(grad: Tensor, input: Tensor, *args: Any) -> Any:
-    tensors = grad, input, *args[:4]
-    differentiated = torch.is_grad_enabled() and _compat.any_requires_grad(*tensors)
-    if differentiated or not gate.can_hold_op(tensors):
-        return backward_by_formula(grad, input, *args)
-    # In a graph an op must not return its own argument, as a plan does for a plain residual.
-    activation, residual_grad = args[8], args[-1]
-    passes_through = residual_grad and activation is None
-    with _compat.below_autograd():
-        *gradients, dresidual = schemas.backward(
-            grad, input, *args[:-1], residual_grad and not passes_through
+    call = schemas.BackwardCall(*args)
+    norm = Norm.of(call.norm, call.groups, call.training, call.activation)
+    x, residual = call.input, call.residual
+    tensors = Tensors(x, residual, call.grad, call.weight, call.bias, mean=call.statistics)
+    with _without_autocast(x):
+        dx, dweight, dbias, dz = formula.backward(
+            norm._replace(per_sample=call.per_sample), tensors, call.negative_slope
         )
-    return *gradients, grad if passes_through else dresidual
+    if call.residual_grad and residual is not None:
+        dz = formula.laid_out_like(x, dz.to(residual.dtype))
+    return (
+        formula.laid_out_like(x, dx.to(x.dtype)) if call.input_grad else None,
+        dweight.to(call.weight.dtype) if call.weight_grad else None,
+        dbias.to(_dtype(call.bias_dtype, dbias.dtype)) if call.bias_grad else None,
+        dz if call.residual_grad else None,
+    )
+
+
+def _backward_with_autograd(*args: Any) -> Any:
+    differentiated = torch.is_grad_enabled() and _compat.any_requires_grad(*args)
+    if differentiated or not gate.can_hold_op(args):
+        return backward_by_formula(*args)
+    call = schemas.BackwardCall(*args)
+    # In a graph an op must not return its own argument, as a plan does for a plain residual.
+    passes_through = call.residual_grad and call.activation is None
+    if passes_through:
+        call = call._replace(residual_grad=False)
+    with _compat.below_autograd():
+        *gradients, dresidual = schemas.backward(*call)
+    return *gradients, call.grad if passes_through else dresidual
 
 
 def _backward_fake(*args: Any) -> Any:
-    input, weight, _, residual, statistics = args[1:6]
-    per_sample, bias_dtype, input_grad, weight_grad, bias_grad, residual_grad = args[11:]
-    shape = input.shape[0 if per_sample else 1 : 2]
-    bias_type = getattr(torch, bias_dtype) if bias_dtype else statistics.dtype
+    call = schemas.BackwardCall(*args)
+    x, shape = call.input, call.input.shape[0 if call.per_sample else 1 : 2]
+    bias_dtype = _dtype(call.bias_dtype, call.statistics.dtype)
     return (
-        torch.empty_like(input) if input_grad else None,
-        weight.new_empty(shape) if weight_grad else None,
-        input.new_empty(shape, dtype=bias_type) if bias_grad else None,
-        torch.empty_like(input, dtype=residual.dtype) if residual_grad else None,
+        torch.empty_like(x) if call.input_grad else None,
+        call.weight.new_empty(shape) if call.weight_grad else None,
+        x.new_empty(shape, dtype=bias_dtype) if call.bias_grad else None,
+        torch.empty_like(x, dtype=call.residual.dtype) if call.residual_grad else None,
     )
 
 

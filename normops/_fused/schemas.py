@@ -2,10 +2,12 @@
 its name alone. A dtype is passed by name, since AOTInductor in torch 2.11 garbles a ScalarType.
 """
 
+import collections
 from typing import Any
 
 import torch
 
+from .. import _compat
 from .._version import __version__
 
 library = torch.library.Library("normops", "FRAGMENT")
@@ -47,3 +49,10 @@ backward = _define(
     " bool residual_grad) -> (Tensor, Tensor, Tensor, Tensor)",
     torch.Tag.flexible_layout,
 )
+
+
+def _named_arguments(op: Any) -> Any:
+    return collections.namedtuple("Call", [each.name for each in _compat.arguments_of(op)])
+
+
+FusedNormCall, ForwardCall, BackwardCall = map(_named_arguments, (fused_norm, forward, backward))

@@ -6,14 +6,21 @@ from typing import Any
 from .._activations import ACTIVATIONS
 from .._kernels.arguments import Scalars, Tensors
 from .._planner import layout
-from .._planner.spec import Derivative, Norm, Scalar, Signature, Spec, Strides, accumulation_type
+from .._planner.spec import (
+    Derivative,
+    Maybe,
+    Norm,
+    Scalar,
+    Signature,
+    Spec,
+    Strides,
+    accumulation_type,
+)
 from .._runtime.signature import CHANNELS_LAST, preserved
 from .._runtime.validation import require, validate
 from . import schemas
 
 NORMS = "group_norm", "batch_norm", "instance_norm"
-
-Maybe = Signature | None
 
 
 def norm_of(

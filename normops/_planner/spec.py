@@ -27,6 +27,9 @@ class Signature(NamedTuple):
     slot: int = ABSENT
 
 
+Maybe = Signature | None  # of an optional tensor
+
+
 class Scalar(NamedTuple):
     """A float argument. A plan holds its place and not its value, so it serves any value."""
 

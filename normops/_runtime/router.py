@@ -52,28 +52,37 @@ class Override:
     def __call__(self, below: Below, keyset: Any, *args: Any) -> Any:
         if len(args) < len(self.defaults):  # the dispatcher drops trailing default values
             args += self.defaults[len(args) :]
-        with _compat.no_torch_function():
-            obstacle, records = None, False
-            if self.lapses is not None:
-                keys, tensors = keyset.raw_repr(), self.cache.tensors_of(args)
-                obstacle = gate.obstacle(keys, tensors)
-                if keys & gate.AUTOGRAD and torch.is_grad_enabled():
-                    records = _compat.any_requires_grad(*tensors)
-            if obstacle and not (obstacle is gate.MODE and self.under_mode):
-                if _report.active and self.lapses and not _compat.in_torch_compile():
-                    self._record(args, f"{self.lapses} lapsed: {obstacle}")
-            elif type(found := self.cache.find(args)) is Declined:
-                if not (self.redispatches and keyset.raw_repr() & gate.AUTOGRAD):
-                    self._note(found, args)
-            elif obstacle:
-                return self.under_mode(found.spec, args)  # type: ignore[misc]
-            elif found.plan.derivative or not records:
-                if native.pending:
-                    native.poll(args[0].device)
-                if _report.active:
-                    self._record_plan(found, args, "Python")
-                return found(args, records)
-            return below(keyset, *args)
+        with _compat.no_torch_function():  # a subclass must not see what we do
+            results = self._serve(keyset, args)
+            return below(keyset, *args) if results is None else results
+
+    def _serve(self, keyset: Any, args: Sequence[Any]) -> Any:
+        keys, obstacle, records = 0, None, False
+        if self.lapses is not None:
+            keys, tensors = keyset.raw_repr(), self.cache.tensors_of(args)
+            obstacle = gate.obstacle(keys, tensors)
+            if keys & gate.AUTOGRAD and torch.is_grad_enabled():
+                records = _compat.any_requires_grad(*tensors)
+        under_mode = self.under_mode if obstacle is gate.MODE else None
+        if obstacle and not under_mode:
+            if _report.active and self.lapses and not _compat.in_torch_compile():
+                self._record(args, f"{self.lapses} lapsed: {obstacle}")
+            return None
+
+        found = self.cache.find(args)
+        if type(found) is Declined:
+            if not (self.redispatches and keys & gate.AUTOGRAD):
+                self._note(found, args)
+            return None
+        if under_mode:
+            return under_mode(found.spec, args)
+        if records and not found.plan.derivative:  # as in double backward
+            return None
+        if native.pending:
+            native.poll(args[0].device)
+        if _report.active:
+            self._record_plan(found, args, "Python")
+        return found(args, records)
 
     def as_data(self) -> tuple[Any, ...]:
         """For `executor.cpp`."""
