@@ -1,6 +1,7 @@
 """Build random small programs around norms, and compare each, rewritten, with eager.
 
-Values, gradients, dtypes, strides, buffers, mutated inputs and aliasing must all agree.
+Values, gradients, dtypes, strides, buffers, mutated inputs and aliasing must all agree. Autocast
+leaves fp64 alone, so one program in four is in fp32, where all but the numbers are compared.
 """
 
 import argparse
@@ -107,9 +108,10 @@ def run(function: Any, seed: int, device: str) -> dict[str, Any]:
     """All that the program's caller can observe."""
     rng, generator = random.Random(f"inputs {seed}"), torch.Generator().manual_seed(seed)
     shape = rng.choice([(2, 4, 3, 5), (2, 4, 3, 5), (1, 4, 4, 2), (3, 4, 1, 3)])
+    dtype = torch.float32 if seed % 4 == 1 else torch.float64
 
     def leaf(*shape: int, layouts: tuple[str, ...] = ("first",), chance: float = 0.85) -> Tensor:
-        values = torch.randn(shape, generator=generator, dtype=torch.float64).to(device)
+        values = torch.randn(shape, generator=generator, dtype=dtype).to(device)
         return arrange(values, rng.choice(layouts)).requires_grad_(rng.random() < chance)
 
     layouts = "first", "last", "last", "video"
@@ -121,7 +123,8 @@ def run(function: Any, seed: int, device: str) -> dict[str, Any]:
     ]
     leaves += [leaf(4, chance=0), leaf(4, chance=0).exp(), leaf(4, 4, 1, 1, layouts=layouts[:2])]
     inputs = [t.clone() for t in leaves]  # not leaves, so that they may be written to
-    outputs = function(*inputs)
+    with torch.autocast(device, torch.bfloat16, enabled=rng.random() < 0.5):
+        outputs = function(*inputs)
     everything = [*outputs, *inputs]
     observed: dict[str, Any] = {
         "values": [t.detach().clone() for t in everything],
@@ -140,6 +143,9 @@ def run(function: Any, seed: int, device: str) -> dict[str, Any]:
     if losses:
         torch.stack(losses).sum().backward()
     observed["gradients"] = [torch.zeros_like(t) if t.grad is None else t.grad for t in leaves]
+    if dtype == torch.float32:  # a rounding may put a value on the other side of a kink
+        for name in ("values", "gradients"):
+            observed[name] = list(map(torch.zeros_like, observed[name]))
     return observed
 
 
