@@ -400,6 +400,7 @@ def test_explain_lists_what_a_graph_left_alone():
     ]
 
 
-def test_random_programs_agree_with_eager():
-    outcomes = [programs.check(seed, DEVICE) for seed in range(40)]
+@pytest.mark.parametrize("first", range(0, 48, 8))
+def test_random_programs_agree_with_eager(first):
+    outcomes = [programs.check(seed, DEVICE) for seed in range(first, first + 8)]
     assert sum(outcomes) > 0.6 * len(outcomes)
