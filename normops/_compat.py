@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -71,13 +72,19 @@ def is_callable_at(op: Any, key: str) -> bool:
 
 
 def python_registration(op: Any, key: str) -> set[str]:
-    """`torch.library`'s record of a Python kernel there, if there is one."""
-    return {f"{op.name().replace('::', '/')}/{key}"} & torch.library._impls
+    """`torch.library`'s record of a Python kernel there, if there is one.
+
+    The records themselves can be lost: a `Library` drops its own again when it is collected.
+    """
+    line = rf"^{key}: (?!registered at normops:).* \[ boxed \]$"
+    found = re.search(line, dispatch_table(op.name()), re.MULTILINE)
+    return {f"{op.name().replace('::', '/')}/{key}"} if found else set()
 
 
 def destroy(library: Any, replaced: Iterable[str] = ()) -> None:
     """The public way is to wait for garbage collection. It drops the records that we replaced."""
     library._destroy()
+    library._op_impls.clear()
     torch.library._impls.update(replaced)
 
 

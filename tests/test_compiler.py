@@ -174,7 +174,9 @@ def test_rewrite(name):
         compiled = torch.compile(ours, backend=recording(found), fullgraph=True)
         torch.testing.assert_close(results(ours, compiled, x, differentiate), expected)
     assert found == fusions
-    assert sum(forward for forward, _, _ in usage().values()) == len(fusions)
+    calls = sum(forward for forward, _, _ in usage().values())
+    # Newer torch really recomputes a checkpoint in a graph that runs eagerly.
+    assert calls == len(fusions) or (name, calls) == ("checkpoint", 2)
 
 
 def test_fp32_residual_beside_bf16_input():

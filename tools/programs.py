@@ -41,10 +41,11 @@ ADDS = [
     "{a} + {b}", "{b} + {a}", "{a}.add_({b})", "torch.add(input={b}, other={a})", "{b}.add_({a})",
     "torch.add({a}, {b}, alpha=2)", "{a} + {b}[:1]", "{a} + {a}", "{a} + {b}.detach()",
 ]  # fmt: skip
+# Not hardswish, for which stock's CUDA kernel has an fp32 constant even in fp64.
 ACTIVATIONS = [
     "F.silu({a})", "F.silu(input={a}, inplace=True)", "F.relu({a}, True)", "{a}.relu_()",
     "torch.relu({a})", "F.leaky_relu({a}, negative_slope=0.3)", "F.gelu({a})", "F.mish({a})",
-    "F.gelu({a}, approximate='tanh')", "F.hardtanh({a}, 0.0, 6.0)", "F.hardswish({a})",
+    "F.gelu({a}, approximate='tanh')", "F.hardtanh({a}, 0.0, 6.0)", "F.relu6({a})",
     "F.dropout({a}, 0.0)",
 ]  # fmt: skip
 OTHERS = [

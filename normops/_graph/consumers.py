@@ -15,9 +15,8 @@ RANKS = "1d", "2d", "3d"
 CONVOLUTIONS = {
     getattr(torch, kind + rank) for kind in ("conv", "conv_transpose") for rank in RANKS
 }
-POOLS = {
-    getattr(F, f"{kind}_pool{rank}") for kind in ("max", "avg", "adaptive_avg") for rank in RANKS
-}
+# Not `avg_pool2d`: with padding, stock's CUDA backward is wrong in channels last in torch 2.11.
+POOLS = {getattr(F, f"{kind}_pool{rank}") for kind in ("max", "adaptive_avg") for rank in RANKS}
 POINTWISE = "add", "sub", "mul", "div", "neg", "sigmoid", "tanh", "exp"
 # Their values do not depend on their inputs' strides.
 LAYOUT_BLIND = {
