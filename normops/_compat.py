@@ -76,8 +76,10 @@ def python_registration(op: Any, key: str) -> set[str]:
 
     The records themselves can be lost: a `Library` drops its own again when it is collected.
     """
-    line = rf"^{key}: (?!registered at normops:).* \[ boxed \]$"
-    found = re.search(line, dispatch_table(op.name()), re.MULTILINE)
+    place = re.search(
+        rf"^{key}: registered at (.*):\d+ ::", dispatch_table(op.name()), re.MULTILINE
+    )
+    found = place and not place[1].endswith((".cpp", ".cc", ".cu", ".h", "normops"))
     return {f"{op.name().replace('::', '/')}/{key}"} if found else set()
 
 

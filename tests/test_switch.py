@@ -7,6 +7,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import normops
+from normops import _compat
 from normops._runtime import cache, support
 
 from .common import DEVICE, OPS, enabled, layer, output_of, randn, usage
@@ -35,6 +36,17 @@ def test_disable_restores_the_dispatch_tables():
     assert not normops.is_enabled()
     assert tables() == stock
     assert run_all() == {}
+
+
+def test_stocks_kernels_do_not_pass_for_another_librarys():
+    records = set(torch.library._impls)
+    for name in ("group_norm", "native_group_norm", "cudnn_batch_norm"):
+        op = getattr(torch.ops.aten, name).default
+        for key in ("CPU", "CUDA", "AutogradCUDA", "AutocastCUDA"):
+            assert not _compat.python_registration(op, key), (name, key)
+    with enabled(keep_layout=True, keep_dtype=True):
+        pass
+    assert torch.library._impls == records
 
 
 def test_enable_again_replaces_the_settings():
