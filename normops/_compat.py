@@ -122,7 +122,7 @@ def tracing_mode_is_active() -> bool:
 def is_exporting() -> bool:
     """Dynamo in torch 2.11 reads the public function as True under `torch.compile` as well."""
     if _HAS_EXPORTING_FLAG:
-        return torch.compiler._is_exporting_flag
+        return torch.compiler._is_exporting_flag  # type: ignore[attr-defined, unused-ignore]
     return torch.compiler.is_exporting()
 
 
