@@ -4,6 +4,7 @@ from . import functional, nn
 from ._aten.switch import disable, disabled, enable, enabled, is_enabled
 from ._explain import explain
 from ._fused import legacy as _legacy  # noqa: F401  (exported programs need its ops)
+from ._graph.fuse import fuse
 from ._stats import OpStats, reset_stats, stats
 from ._version import __version__ as __version__
 
@@ -15,6 +16,7 @@ __all__ = [
     "enabled",
     "explain",
     "functional",
+    "fuse",
     "is_enabled",
     "nn",
     "reset_stats",

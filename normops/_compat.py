@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
 
 _C: Any = torch._C
 
@@ -154,6 +156,39 @@ def hide_from_dynamo(function: Any) -> None:
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
+def pass_through_dynamo(function: Any) -> None:
+    """Dynamo skips this function, and still compiles what it calls."""
+    actions = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(*actions))
+
+
+def run_compiled(function: Any, *args: Any) -> Any:
+    """What Dynamo has made of the function if its guards pass, and else the function itself."""
+    outer = eval_frame.set_eval_frame(False)
+    try:
+        return function(*args)
+    finally:
+        eval_frame.set_eval_frame(outer)
+
+
+def is_compiled(function: Any) -> bool:
+    return bool(eval_frame._debug_get_cache_entry_list(function.__code__))
+
+
+def settings_for_eager_graphs() -> Any:
+    """A context in which Dynamo guards all that it reads, and changes as little as it can."""
+    return torch._dynamo.config.patch(
+        skip_nnmodule_hook_guards=False,
+        skip_fsdp_guards=False,
+        skip_tensor_guards_with_matching_dict_tags=False,  # `.to()` changes parameters in place
+        use_recursive_dict_tags_for_guards=False,
+        specialize_float=True,
+        trace_numpy=False,
+        optimize_ddp=False,  # an eager backward overlaps with communication as it is
+        suppress_errors=False,
+    )
+
+
 def storage_id(tensor: Tensor) -> int:
     """Fake tensors have no addresses to tell aliases by."""
     return tensor.untyped_storage()._cdata
@@ -202,3 +237,52 @@ def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any]
 
     patches = list_mode_options(mode or "default") | (options or {})
     return compile_fx(module, inputs, config_patches=patches)
+
+
+# Modules
+
+
+def call_override(module: Any) -> Any:
+    """What `module.compile()` sets. Copies and pickles drop it, and Dynamo looks past it."""
+    return vars(module).get("_compiled_call_impl")
+
+
+def override_call(module: Any, function: Any) -> None:
+    ignored = getattr(module, "__jit_ignored_attributes__", [])  # or TorchScript fails on its type
+    vars(module)["__jit_ignored_attributes__"] = sorted({*ignored, "_compiled_call_impl"})
+    vars(module)["_compiled_call_impl"] = function
+
+
+def calling_module() -> Any:
+    """For an override, which is not told whose it is."""
+    return sys._getframe(2).f_locals["self"]
+
+
+def stock_call(module: Any, args: Any, kwargs: Any) -> Any:
+    """`forward` between the hooks."""
+    return module._call_impl(*args, **kwargs)
+
+
+def has_hooks(module: Any) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode or a hook on all modules expects to see stock's calls."""
+    return bool(_C._len_torch_dispatch_stack() or torch.nn.modules.module._has_any_global_hook())
+
+
+def is_being_recorded() -> bool:
+    """By a compiler, an exporter or a transform."""
+    return bool(
+        eval_frame.get_eval_frame_callback() is not None
+        or torch.compiler.is_compiling()
+        or _C._get_tracing_state()
+        or _C._are_functorch_transforms_active()
+    )
+
+
+pass_through_dynamo(calling_module)
+pass_through_dynamo(stock_call)
+pass_through_dynamo(is_being_recorded)

@@ -1,7 +1,8 @@
 """What `explain()` collects, and how it reads."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,19 +52,27 @@ class Report:
 active: list[Report] = []
 
 
-def record(
+def record(*description: Any) -> None:
+    """Takes the arguments of `row`."""
+    add([row(*description)])
+
+
+def add(rows: Sequence[Row]) -> None:
+    for report in active:
+        report.rows.update(rows)
+
+
+def row(
     op: str,
     direction: str,
     x: torch.Tensor,
     outcome: str,
     copies: int = 0,
     spared_by: str | None = None,
-) -> None:
+) -> Row:
     shape = tuple(size if isinstance(size, int) else str(size) for size in torch.Tensor.size(x))
     dtype = str(x.dtype).removeprefix("torch.")
-    row = Row(op, direction, shape, dtype, _layout_of(x), copies, outcome, spared_by)  # type: ignore[arg-type]
-    for report in active:
-        report.rows[row] += 1
+    return Row(op, direction, shape, dtype, _layout_of(x), copies, outcome, spared_by)  # type: ignore[arg-type]
 
 
 def _layout_of(x: torch.Tensor) -> str:

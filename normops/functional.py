@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._fused import route, stock
 
-__all__ = ["batch_norm", "group_norm", "instance_norm"]
+__all__ = ["batch_norm", "channel_norm", "group_norm", "instance_norm"]
 
 
 def group_norm(
@@ -71,7 +71,27 @@ def instance_norm(
     )  # fmt: skip
 
 
+def channel_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    rms: bool = False,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """LayerNorm over dimension 1 at each position, fused. With `rms`, no mean is subtracted."""
+    norm = "channel_norm.rms" if rms else "channel_norm"
+    return route.run(
+        input, weight, bias, None, None, residual,
+        norm, 0, True, 0.0, eps, activation, negative_slope,
+    )  # fmt: skip
+
+
 # TorchScript compiles these in their place.
 group_norm.__prepare_scriptable__ = lambda: stock.group_norm  # type: ignore[attr-defined]
 batch_norm.__prepare_scriptable__ = lambda: stock.batch_norm  # type: ignore[attr-defined]
 instance_norm.__prepare_scriptable__ = lambda: stock.instance_norm  # type: ignore[attr-defined]
+channel_norm.__prepare_scriptable__ = lambda: stock.channel_norm  # type: ignore[attr-defined]

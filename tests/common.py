@@ -33,6 +33,7 @@ SCHEDULES = {
     ),
     "columns": Choice("three_stage", TINY, steps=2, prefetch=2, columns=True),
     "pipelined": Choice("pipelined", TINY, steps=2),
+    "short_sets": Choice("short_sets", TINY),
 }
 
 

@@ -53,6 +53,27 @@ def fsdp(rank):
     assert usage() == dict.fromkeys(OPS, (1, 1, {}))
 
 
+def fused(rank):
+    """Under DDP, and with each block sharded."""
+    blocks = [nn.Sequential(nn.Conv2d(4, 4, 1), layer("group"), nn.SiLU()) for _ in range(2)]
+    model, x = nn.Sequential(*blocks).to(DEVICE, F64), randn(2, 3, 4, 3, 5, dtype=F64)[rank]
+    mesh = dist.init_device_mesh(DEVICE, (2,))
+
+    def sharded(module):
+        for part in (*module, module):
+            fully_shard(part, mesh=mesh)
+        return module
+
+    for wrap in (DistributedDataParallel, sharded):
+        stock, ours = wrap(copy.deepcopy(model)), wrap(normops.fuse(copy.deepcopy(model)))
+        with enabled(ops=[]), normops.explain() as report:
+            for _ in range(2):
+                pair = [gradients(each, x) for each in (ours, stock)]
+                local = [[t.to_local() if wrap is sharded else t for t in each] for each in pair]
+                torch.testing.assert_close(*local)
+        assert sum(n for row, n in report.rows.items() if row.outcome == "fused: norm + silu") == 4
+
+
 def sync_batch_norm(rank, sizes, layout):
     joined = layer("batch", dtype=torch.float32)
     module = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(joined))
@@ -75,7 +96,7 @@ def sync_batch_norm(rank, sizes, layout):
 
 def main(rank, directory):
     dist.init_process_group("gloo", f"file://{directory}/store", rank=rank, world_size=2)
-    checks = [(ddp,)]
+    checks = [(ddp,), (fused,)]
     if ON_GPU:
         torch.cuda.set_device(0)
         layouts = torch.contiguous_format, torch.channels_last

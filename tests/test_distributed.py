@@ -4,4 +4,4 @@ from .common import ON_GPU, output_of
 def test_two_ranks_on_a_cold_cache(tmp_path):
     environment = {"GLOO_SOCKET_IFNAME": "lo", "TRITON_CACHE_DIR": str(tmp_path / "cache")}
     passed = set(output_of("-m", "tests.ranks", str(tmp_path), **environment).split())
-    assert passed >= ({"ddp", "sync_batch_norm", "fsdp"} if ON_GPU else {"ddp"})
+    assert passed >= {"ddp", "fused"} | ({"sync_batch_norm", "fsdp"} if ON_GPU else set())

@@ -156,11 +156,11 @@ def test_opcheck(op, layout):
     x, weight, bias, residual = leaves(layout, torch.float32)
     name, groups = f"{op}_norm", 2 * (op == "group")
     tensors = x, weight, bias, None, None, residual
-    args = *tensors, name, groups, not groups, 1e-5, "silu", 0.0, None
+    args = *tensors, name, groups, not groups, 1e-5, "silu", 0.0, None, "x"
     torch.library.opcheck(schemas.forward, args)
-    tensors = randn(*x.shape), x, weight, bias, residual, schemas.forward(*args)[1]
+    tensors = randn(*x.shape), x, None, weight, bias, residual, schemas.forward(*args)[1]
     layer = 0.0, name, groups, True, "silu", False, "float32"
-    detached = [t.detach() for t in tensors]
+    detached = [t if t is None else t.detach() for t in tensors]
     torch.library.opcheck(schemas.backward, (*detached, *layer, True, False, True, True))
     assert min(usage()[op][:2]) > 0
 

@@ -37,3 +37,9 @@ def timm_resnet():
 @pytest.mark.parametrize("build", [monai_network, diffusers_unet, timm_resnet])
 def test_outputs_gradients_and_buffers(build, mode):
     assert zoo.compare(build(), DEVICE, mode) >= 6
+
+
+@pytest.mark.parametrize("build", [diffusers_unet, timm_resnet])
+def test_every_norm_is_fused(build):
+    built = build()
+    assert zoo.compare(built, DEVICE, "fuse") == zoo.count_norms(built, DEVICE)

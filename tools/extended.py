@@ -48,6 +48,8 @@ def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> di
     x, dy = (t[name].reshape(samples, channels, -1) for name in ("x", "dy"))
 
     def mean(values: Any) -> Any:
+        if trial.op in ("channel", "rms"):
+            return values.mean(1, keepdims=True)
         sets = values.reshape(samples, trial.groups or channels, -1)
         means = sets.mean((0, 2) if trial.op == "batch" else 2, keepdims=True)
         return np.broadcast_to(means, sets.shape).reshape(x.shape)
@@ -55,7 +57,8 @@ def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> di
     def vector(name: str, default: float = 0) -> Any:
         return t[name][..., None] if name in t else default
 
-    centred = x - (mean(x) if trial.training else vector("running_mean"))
+    centres = trial.op != "rms"
+    centred = x - centres * (mean(x) if trial.training else vector("running_mean"))
     variance = mean(centred**2) if trial.training else vector("running_var")
     rstd, weight = 1 / np.sqrt(variance + trial.eps), vector("weight", 1)
     standard = centred * rstd
@@ -65,7 +68,7 @@ def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> di
     dz = dy * (gate + z * slope)
     dx = dz * weight
     if trial.training:
-        dx = dx - mean(dx) - standard * mean(dx * standard)
+        dx = dx - centres * mean(dx) - standard * mean(dx * standard)
 
     full = {"y": z * gate, "dx": dx * rstd, "dresidual": dz}
     found = {name: values.reshape(trial.shape) for name, values in full.items()}

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import fnmatch
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from . import networks, tables
 from .timing import Scope, Work, collect, wall_times, warm_then_measure
 
 BACKENDS = {"compile": "inductor", "backend": "normops"}
-MODES = ("stock", "default", "options", "fused", *BACKENDS)
+MODES = ("stock", "default", "options", "fuse", "fused", *BACKENDS)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ STEPS = {
     "dynunet/first": Step(networks.dynunet, (2, 4, 128, 128, 128), FP16),
     "dynunet/last": Step(networks.dynunet, (2, 4, 128, 128, 128), FP16, True),
     "segresnet/first": Step(networks.segresnet, (1, 4, 224, 224, 144), FP16),
+    "resnet50-gn/first": Step(functools.partial(networks.resnet50, 32), (128, 3, 224, 224), BF16),
     "resnet50-gn/last": Step(
         functools.partial(networks.resnet50, 32), (128, 3, 224, 224), BF16, True
     ),
@@ -49,6 +51,9 @@ STEPS = {
     "sd-unet-train/last": Step(networks.DiffusionUNet, (16, 4, 64, 64), BF16, True),
     "sd-unet-infer-b2/first": Step(networks.DiffusionUNet, (2, 4, 64, 64), FP16, False, False),
     "resnet50-b16/first": Step(networks.resnet50, (16, 3, 224, 224), FP16),
+    "frozen-backbone/last": Step(networks.frozen_backbone, (8, 3, 800, 1216), FP16, True),
+    "wan-decode/first": Step(networks.WanDecoder, (1, 16, 1, 128, 128), BF16, False, False),
+    "convnext-t/last": Step(networks.convnext, (128, 3, 224, 224), BF16, True),
 }
 
 
@@ -67,10 +72,12 @@ def prepare(step: Step) -> tuple[nn.Module, torch.Tensor]:
 def variant(mode: str, model: nn.Module) -> tuple[Scope, Any]:
     if mode in BACKENDS:
         return contextlib.nullcontext, torch.compile(model, backend=BACKENDS[mode], dynamic=False)
-    if mode == "fused":
-        model = copy.deepcopy(model)
-        networks.fuse_silu(model)
-    options = mode in ("options", "fused")
+    if mode in ("fuse", "fused"):
+        # Modules of its own around the same tensors, which the optimizer holds.
+        shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+        model = normops.fuse(copy.deepcopy(model, shared), keep_dtype=mode == "fused")
+        return contextlib.nullcontext, model
+    options = mode == "options"
     scope = functools.partial(normops.enabled, keep_layout=options, keep_dtype=options)
     return contextlib.nullcontext if mode == "stock" else scope, model
 
@@ -91,13 +98,17 @@ def warm(item: tuple[str, list[str]]) -> Work:
         return y.detach()
 
     works: dict[str, tuple[Scope, Work]] = {}
+    first_steps = {}
     for mode in modes:
         scope, function = variant(mode, model)
         works[mode] = scope, functools.partial(run, function)
+        start = time.perf_counter()
         with scope():
-            run(function)
+            run(function).cpu()
+        first_steps[mode] = time.perf_counter() - start
         torch.cuda.empty_cache()
-    return functools.partial(measure, name, works, functools.partial(run, model))
+    stock = functools.partial(run, model)
+    return lambda: measure(name, works, stock) | {"first_step_s": first_steps}
 
 
 def measure(name: str, works: dict[str, tuple[Scope, Work]], stock: Work) -> dict[str, Any]:
@@ -133,7 +144,7 @@ def main() -> None:
     parser.add_argument("--step", nargs="+", default=["*"], help=f"globs over {', '.join(STEPS)}")
     parser.add_argument(
         "--mode", nargs="+", choices=MODES, default=MODES[:3],
-        help="options: both on; fused: the VAE with normops.nn.GroupNorm; backend: our backend",
+        help="options: both on; fuse: fuse(); fused: that with keep_dtype; backend: our backend",
     )  # fmt: skip
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--jobs", type=int, default=4, help="processes that warm up side by side")
@@ -142,7 +153,7 @@ def main() -> None:
         (name, modes)
         for name in STEPS
         if any(fnmatch.fnmatch(name, pattern) for pattern in args.step)
-        for modes in batches([m for m in args.mode if m != "fused" or name.startswith("vae")])
+        for modes in batches(args.mode)
     ]
     if not items:
         raise SystemExit("no step matches these filters")

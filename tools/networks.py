@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import normops
-
 
 def vae_decoder() -> nn.Module:
     from diffusers import AutoencoderKL
@@ -20,20 +18,17 @@ def vae_decoder() -> nn.Module:
     return nn.Sequential(vae.post_quant_conv, vae.decoder)
 
 
-def fuse_silu(model: nn.Module) -> None:
-    """Run a diffusers VAE's GroupNorm + SiLU pairs through `normops.nn.GroupNorm`."""
-    pairs = {"nonlinearity": ["norm1", "norm2"], "conv_act": ["conv_norm_out"]}
-    for block in list(model.modules()):
-        for activation, names in pairs.items():
-            if isinstance(getattr(block, activation, None), nn.SiLU):
-                setattr(block, activation, nn.Identity())
-                for name in names:
-                    old = getattr(block, name)
-                    new = normops.nn.GroupNorm(
-                        old.num_groups, old.num_channels, old.eps, activation="silu"
-                    )
-                    new.weight, new.bias = old.weight, old.bias
-                    setattr(block, name, new)
+class WanDecoder(nn.Module):
+    """Wan's VAE, which decodes one frame at a time through `decode`."""
+
+    def __init__(self) -> None:
+        from diffusers import AutoencoderKLWan
+
+        super().__init__()
+        self.vae: Any = AutoencoderKLWan()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.vae.decode(x).sample
 
 
 class DiffusionUNet(nn.Module):
@@ -68,3 +63,16 @@ def resnet50(groups: int = 0) -> nn.Module:
 
     norm = functools.partial(nn.GroupNorm, groups) if groups else nn.BatchNorm2d
     return torchvision.models.resnet50(norm_layer=norm)
+
+
+def frozen_backbone() -> nn.Module:
+    import torchvision
+
+    resnet = torchvision.models.resnet50(norm_layer=torchvision.ops.FrozenBatchNorm2d)
+    return nn.Sequential(*list(resnet.children())[:-2])
+
+
+def convnext() -> nn.Module:
+    import torchvision
+
+    return torchvision.models.convnext_tiny(stochastic_depth_prob=0.0)

@@ -37,6 +37,19 @@ NORMS = [
     "F.instance_norm({a}, weight=weight, bias=bias)",
     "F.instance_norm({a}, mean, var, momentum=0.3)",
 ]
+# Norms that only `fuse` takes, and near misses.
+SPELLED = [
+    "F.batch_norm({a}, mean.clone(), var.clone(), weight, bias)",
+    "{a} * (s := (weight * (var + 0.1).rsqrt()).view(-1, 1, 1))"
+    " + (bias.view(-1, 1, 1) - mean.view(-1, 1, 1) * s)",
+    "({a} - mean[:, None, None]) / (var[:, None, None] + 0.1).sqrt()",
+    "F.normalize({a}, eps=1.5) * 2 * weight[:, None, None]",
+    "{a} * torch.rsqrt({a}.pow(2).mean(1, keepdim=True) + 0.1) + bias[:, None, None]",
+    "{a} * torch.rsqrt({b}.pow(2).mean(1, keepdim=True) + 0.1)",
+    "(d := {a} - {a}.mean(1, True)) / ((d * d).mean(1, True) + 0.1).sqrt() * 3",
+    "F.layer_norm({a}.permute(0, 2, 3, 1), (4,), weight, bias, 0.1).permute(0, 3, 1, 2)",
+    "F.rms_norm({a}.transpose(1, 3), (4,), weight, 0.1).transpose(3, 1)",
+]
 ADDS = [
     "{a} + {b}", "{b} + {a}", "{a}.add_({b})", "torch.add(input={b}, other={a})", "{b}.add_({a})",
     "torch.add({a}, {b}, alpha=2)", "{a} + {b}[:1]", "{a} + {a}", "{a} + {b}.detach()",
@@ -76,7 +89,7 @@ def block(x: Tensor) -> Tensor:
     return F.silu(F.group_norm(x, 2))
 
 
-def source(rng: random.Random) -> str:
+def source(rng: random.Random, norms: list[str]) -> str:
     lines, names = ["def program(x, y, weight, bias, mean, var, kernel):"], ["x", "y"]
 
     def emit(templates: list[str], a: str | None = None) -> str:
@@ -89,7 +102,7 @@ def source(rng: random.Random) -> str:
         return names[-1]
 
     for _ in range(rng.randint(1, 3)):
-        last = emit(NORMS, emit(OTHERS) if rng.random() < 0.5 else None)
+        last = emit(norms, emit(OTHERS) if rng.random() < 0.5 else None)
         for templates, chance in ((ADDS, 0.5), (ACTIVATIONS, 0.7), (OTHERS, 0.7), (OTHERS, 0.3)):
             if rng.random() < 0.15:
                 emit(rng.choice([WRITES, OTHERS]))
@@ -169,10 +182,19 @@ def _sturdy_stock() -> Iterator[None]:
         _compat.destroy(library)
 
 
+class Program(torch.nn.Module):
+    def __init__(self, function: Any) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(*inputs)
+
+
 @_sturdy_stock()
-def check(seed: int, device: str) -> bool:
+def check(seed: int, device: str, mode: str = "compile") -> bool:
     """Raises on a mismatch. Returns whether anything was rewritten."""
-    rng, matches = random.Random(seed), []
+    rng, matches = random.Random(seed), list[Any]()
     scope: dict[str, Any] = {"torch": torch, "F": F, "checkpoint": checkpoint, "block": block}
 
     def compiled(rewrites: bool) -> Any:
@@ -185,11 +207,18 @@ def check(seed: int, device: str) -> bool:
             scope["program"], backend=backend, fullgraph=True, dynamic=seed % 8 == 0
         )
 
+    def fused(*inputs: Tensor) -> Any:
+        model = normops.fuse(Program(scope["program"]))
+        normops.reset_stats()
+        outputs = model(*inputs)
+        matches.extend(each for each in normops.stats().values() if each.forward)
+        return outputs
+
     def compare(ours: dict[str, Any]) -> None:
         torch.testing.assert_close(ours, expected, rtol=1e-7, atol=1e-7, equal_nan=True)
 
     while True:  # until a program is drawn that stock runs
-        text = source(rng)
+        text = source(rng, NORMS + SPELLED * (mode == "fuse"))
         exec(text, scope)
         with contextlib.suppress(RuntimeError), normops.disabled():
             expected = run(scope["program"], seed, device)
@@ -197,7 +226,7 @@ def check(seed: int, device: str) -> bool:
                 continue  # such as the norm of a constant, which amplifies rounding
             try:
                 with normops.enabled(device=device, ops=[]):
-                    compare(run(compiled(True), seed, device))
+                    compare(run(fused if mode == "fuse" else compiled(True), seed, device))
                 return bool(matches)
             except Exception as error:
                 failure = error
@@ -209,11 +238,11 @@ def check(seed: int, device: str) -> bool:
     raise AssertionError(f"seed {seed}: {failure!r:.400}\n{text}") from failure
 
 
-def _report(seed: int, device: str) -> bool | None:
+def _report(seed: int, device: str, mode: str) -> bool | None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     try:
-        return check(seed, device)
+        return check(seed, device, mode)
     except AssertionError as error:
         print(error, flush=True)
         return None
@@ -223,13 +252,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=20000)
     parser.add_argument("--seed", type=int, default=0, help="the first program's")
+    parser.add_argument("--mode", choices=["compile", "fuse"], default="compile")
     parser.add_argument("--jobs", type=int, default=12)
     parser.add_argument("--device", default="cuda", help="cpu needs TRITON_INTERPRET=1")
     args = parser.parse_args()
     seeds = range(args.seed, args.seed + args.programs)
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         outcomes = list(
-            pool.map(functools.partial(_report, device=args.device), seeds, chunksize=20)
+            pool.map(
+                functools.partial(_report, device=args.device, mode=args.mode), seeds, chunksize=20
+            )
         )
     failed = outcomes.count(None)
     print(f"{len(outcomes)} programs, {outcomes.count(True)} rewritten, {failed} mismatches")

@@ -33,6 +33,11 @@ def as_sets(op: str, x: Tensor, groups: int | None) -> Tensor:
 
 
 def standardize(op: str, x: Tensor, groups: int | None, eps: float) -> Tensor:
+    if op == "rms":
+        return x / (x.square().mean(1, keepdim=True) + eps).sqrt()
+    if op == "channel":
+        x = x - x.mean(1, keepdim=True)
+        return standardize("rms", x - x.mean(1, keepdim=True), groups, eps)
     sets = as_sets(op, x, groups)
     centred = sets - sets.mean(2, keepdim=True)
     centred = centred - centred.mean(2, keepdim=True)  # removes the first mean's rounding error

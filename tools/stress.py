@@ -25,11 +25,13 @@ from .timing import executor_name
 from .trial import Trial
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+OPS = ("group", "batch", "instance") * 2 + ("channel", "rms")
 WIDTHS = (1, 2, 3, 4, 5, 8, 10, 16, 30, 60, 136)
 
 
 def draw(rng: random.Random, most_values: int) -> Trial:
-    op, dtype = rng.choice(["group", "batch", "instance"]), rng.choice(FLOATS)
+    op, dtype = rng.choice(OPS), rng.choice(FLOATS)
+    over_channels = op in ("channel", "rms")
     samples, rank, groups = rng.randint(1, 5), rng.randint(1, 3), rng.choice([1, 2, 3, 4, 8])
     width = rng.choice([w for w in WIDTHS if w == 1 or 16 * samples * groups * w <= most_values])
     positions = max(rng.uniform(0, 1) ** 2 * most_values / (samples * groups * width), 4)
@@ -37,14 +39,14 @@ def draw(rng: random.Random, most_values: int) -> Trial:
     sides[-1] += 2 if rng.random() < 0.5 else -sides[-1] % 8
     if rng.random() < 0.25:  # planes that end close to a tile's edge
         sides = [*[1] * (rank - 1), max(2 ** round(math.log2(positions)) + rng.randint(-7, 7), 4)]
-    route = rng.choice(["default", "keep_layout", "functional"])
+    route = "functional" if over_channels else rng.choice(["default", "keep_layout", "functional"])
     fused = route == "functional"
     layouts = ["first", "last"] * 4 + [layout for layout in LAYOUTS if layout != "expanded"]
-    layout, training = rng.choice(layouts), op == "group" or rng.random() < 0.8
+    layout, training = rng.choice(layouts), op not in ("batch", "instance") or rng.random() < 0.8
     parameters = (
         ["both"] * 4
         + ["weight", "bias", "none"]
-        + ["per_sample"] * (fused and op != "batch" and training)
+        + ["per_sample"] * (fused and op in ("group", "instance") and training)
     )
     tile = Tile(
         rng.choice([1, 2, 4, 8]),
@@ -85,7 +87,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         activation=rng.choice([None, *ACTIVATIONS]) if fused else None,
         residual=rng.choice([None, None, layout, "first"]) if fused else None,
         mean=rng.choice([0.0, 3.0, 100.0]),
-        choice=choice if rng.random() < 0.6 else None,
+        choice=choice if rng.random() < 0.6 and not over_channels else None,
         seed=rng.getrandbits(31),
     )
 

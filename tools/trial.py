@@ -43,7 +43,7 @@ def assert_accurate(
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    op: str  # "group", "batch" or "instance"
+    op: str  # "group", "batch", "instance", or over channels "channel" or "rms"
     shape: tuple[int, ...]
     groups: int | None = None
     dtype: torch.dtype = torch.float32
@@ -86,7 +86,7 @@ class Trial:
             if self.parameters in (name, "both", "per_sample"):
                 shape = self.shape[:2] if self.parameters == "per_sample" else (channels,)
                 tensors[name] = random(*shape).to(parameter_dtype)
-        if self.op != "group" and self.running:
+        if self.op in ("batch", "instance") and self.running:
             buffer_dtype = self.buffer_dtype or parameter_dtype
             tensors["running_mean"] = (centres + random(channels) / 4).to(buffer_dtype)
             tensors["running_var"] = (random(channels).square() + 0.5).to(buffer_dtype)
@@ -117,7 +117,8 @@ class Trial:
         differentiates = bool({"dx", "dweight", "dbias"} & ours.keys()) or bool(
             self.activation and self.residual
         )
-        assert usage == {f"{self.op}_norm": normops.OpStats(1, int(differentiates))}, usage
+        counted = "channel" if self.op == "rms" else self.op
+        assert usage == {f"{counted}_norm": normops.OpStats(1, int(differentiates))}, usage
         assert all(torch.equal(tensors[name], old) for name, old in before.items()), (
             "an input changed"
         )
@@ -193,6 +194,11 @@ class Trial:
         affine = t.get("weight"), t.get("bias")
         if self.op == "group":
             return library.group_norm(t["x"], self.groups, *affine, self.eps, **fusion)
+        if self.op in ("channel", "rms"):
+            if library is F:  # which is given no parameters
+                last, norm = t["x"].movedim(1, -1), F.rms_norm if self.op == "rms" else F.layer_norm
+                return norm(last, last.shape[-1:], eps=self.eps).movedim(-1, 1)
+            return library.channel_norm(t["x"], *affine, self.eps, rms=self.op == "rms", **fusion)
         function = library.batch_norm if self.op == "batch" else library.instance_norm
         running = t.get("running_mean"), t.get("running_var")
         return function(t["x"], *running, *affine, self.training, self.momentum, self.eps, **fusion)

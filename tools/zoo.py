@@ -8,6 +8,7 @@ import copy
 import fnmatch
 import functools
 import multiprocessing
+import re
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -30,6 +31,12 @@ def _torchvision(name: str, size: int = 64, **options: Any) -> Built:
     import torchvision
 
     return torchvision.models.get_model(name, **options), [torch.randn(4, 3, size, size)]
+
+
+def _frozen_resnet() -> Built:
+    import torchvision
+
+    return _torchvision("resnet18", norm_layer=torchvision.ops.FrozenBatchNorm2d)
 
 
 def _video(name: str) -> Built:
@@ -72,12 +79,13 @@ def models() -> dict[str, Callable[[], Built]]:
     found["torchvision/googlenet"] = bind(_torchvision, "googlenet", init_weights=True)
     for name in ("deeplabv3_mobilenet_v3_large", "lraspp_mobilenet_v3_large", "fcn_resnet50"):
         found[f"torchvision/{name}"] = bind(_torchvision, name, weights_backbone=None)
+    found["torchvision/resnet18-frozen"] = _frozen_resnet
     found["torchvision/r2plus1d_18"] = bind(_video, "r2plus1d_18")
     for name in (
         "resnet50_gn", "resnetv2_50d_gn", "resnetv2_50x1_bit", "nf_resnet26", "regnety_002",
         "efficientnet_b0_gn", "mobilenetv4_conv_small", "poolformer_s12", "ghostnet_050",
         "repvgg_a0", "resnest14d", "res2net50_48w_2s", "hrnet_w18_small", "dla34", "cspdarknet53",
-        "mobilevitv2_050", "fastvit_t8", "xception41", "seresnet18", "skresnet18",
+        "mobilevitv2_050", "fastvit_t8", "xception41", "seresnet18", "skresnet18", "convnext_atto",
     ):  # fmt: skip
         found[f"timm/{name}"] = bind(_timm, name)
     found["timm/levit_128s"] = bind(_timm, "levit_128s", 224)
@@ -121,6 +129,8 @@ def models() -> dict[str, Callable[[], Built]]:
     ]
     for label, name, shape, args, options in diffusion:
         found[f"diffusers/{label}"] = bind(_diffusers, name, shape, *args, **small, **options)
+    wan = {"base_dim": 8, "dim_mult": [1, 2], "temperal_downsample": [True], "num_res_blocks": 1}
+    found["diffusers/wan"] = bind(_diffusers, "AutoencoderKLWan", (1, 3, 5, 8, 8), **wan)
     return found
 
 
@@ -152,11 +162,13 @@ def prepared(built: Built, device: str, dtype: torch.dtype, last: bool) -> Built
 
 def compare(built: Built, device: str, mode: str, dtype: torch.dtype = torch.float64) -> int:
     """Raises unless `mode` agrees with stock. Returns how many forward calls the kernels served."""
-    autocast, options = dtype != torch.float64, mode == "options"
+    autocast, options, fuses = dtype != torch.float64, mode == "options", mode == "fuse"
     expected = step(*prepared(built, device, dtype, mode != "default"), autocast)
+    model, args = prepared(built, device, dtype, mode != "default")
+    ops: Any = [] if fuses else None
     normops.reset_stats()
-    with normops.enabled(device=device, keep_layout=options, keep_dtype=options):
-        ours = step(*prepared(built, device, dtype, mode != "default"), autocast)
+    with normops.enabled(device=device, ops=ops, keep_layout=options, keep_dtype=options):
+        ours = step(normops.fuse(model, keep_dtype=True) if fuses else model, args, autocast)
     for name, stock in expected.items():
         assert (type(ours[name]), ours[name].shape) == (type(stock), stock.shape), name
         if autocast:
@@ -171,12 +183,24 @@ def compare(built: Built, device: str, mode: str, dtype: torch.dtype = torch.flo
     return sum(each.forward for each in counts)
 
 
+def count_norms(built: Built, device: str) -> int:
+    """The calls in a step of modules that are named as norms, but for a transformer's."""
+    (model, args), calls = prepared(built, device, torch.float32, True), list[None]()
+    for module in model.modules():
+        if re.search("(Batch|Group|Instance)Norm|Norm2d|RMS_norm", type(module).__name__):
+            module.register_forward_pre_hook(lambda *_: calls.append(None))
+    step(model, args)
+    return len(calls)
+
+
 def check(name: str, args: argparse.Namespace) -> tuple[str, bool]:
     torch.set_num_threads(1)
     executor_name()
     cells, passed = [], True
     torch.manual_seed(0)
     built = models()[name]()
+    if "fuse" in args.mode:
+        cells.append(f"norms {count_norms(built, args.device)}")
     for mode in args.mode:
         for dtype in (torch.float64, torch.float32)[: 1 + args.autocast]:
             try:
@@ -192,8 +216,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", nargs="+", default=["*"], help="globs: 'timm/*'")
     parser.add_argument(
-        "--mode", nargs="+", choices=["default", "last", "options"], default=["default", "options"],
-        help="default: channels first; last: channels last; options: channels last, with both",
+        "--mode", nargs="+", choices=["default", "last", "options", "fuse"],
+        default=["default", "options", "fuse"],
+        help="default is channels first, and the others channels last; options has both",
     )  # fmt: skip
     parser.add_argument("--autocast", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--jobs", type=int, default=12)

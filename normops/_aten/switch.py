@@ -126,7 +126,7 @@ def _register(wanted: Settings | None) -> None:
     automatic.switch((), None)
     if wanted:
         _registry = Registry("aten", wanted.device)
-        for op in sorted(wanted.ops):
+        for op in sorted(wanted.ops & MODULES.keys()):
             MODULES[op].register(_registry, wanted)
         settings, route.enabled_device = wanted, wanted.device
         automatic.switch(wanted.ops, wanted.device if wanted.compile else None)

@@ -18,21 +18,37 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 
 def _as_sets(norm: Norm, x: Tensor) -> Tensor:
+    """(samples, sets, values)."""
+    if norm.per_position:
+        return x.reshape(*x.shape[:2], math.prod(x.shape[2:])).mT
     sets = norm.groups or x.shape[1]
     return x.reshape(x.shape[0], sets, math.prod(x.shape[1:]) // sets)
+
+
+def _shaped_like(norm: Norm, x: Tensor, sets: Tensor) -> Tensor:
+    return (sets.mT if norm.per_position else sets).reshape(x.shape)
 
 
 def _mean(norm: Norm, sets: Tensor) -> Tensor:
     return sets.mean((0, 2) if norm.pooled else 2, keepdim=True)
 
 
-def _moments(norm: Norm, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The centred sets, and their mean, its rounding error and their variance."""
-    sets = _as_sets(norm, x)
-    mean = _mean(norm, sets)
-    error = _mean(norm, sets - mean)
-    centred = sets - mean - error
-    return centred, mean, error, _mean(norm, centred * centred)
+def _moments(norm: Norm, x: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+    """The centred sets, the mean and its rounding error if it is subtracted, and the variance."""
+    sets, means = _as_sets(norm, x), []
+    if norm.form == "centred":
+        mean = _mean(norm, sets)
+        error = _mean(norm, sets - mean)
+        sets, means = sets - mean - error, [mean, error]
+    return sets, means, _mean(norm, sets * sets)
+
+
+def _rstd(norm: Norm, variance: Tensor, eps: float) -> Tensor:
+    """As it is saved: negative where it is clamped."""
+    if norm.form != "clamped":
+        return (variance + eps).rsqrt()
+    clamped = variance.sqrt() < eps
+    return torch.where(clamped, -1 / eps, variance.masked_fill(clamped, 1).rsqrt())
 
 
 def _before_activation(z: Tensor, tensors: Tensors) -> Tensor:
@@ -55,15 +71,16 @@ def forward(
     given, running_mean, running_var = tensors.x, tensors.running_mean, tensors.running_var
     x, terms = given.to(torch.promote_types(given.dtype, torch.float32)), [None, None]
     if running_mean is None or running_var is None:
-        centred, mean, error, variance = _moments(norm, x)
-        statistics = [mean, error, (variance + eps).rsqrt()]
+        centred, means, variance = _moments(norm, x)
+        statistics = [*means, _rstd(norm, variance, eps)]
         if tracks:
+            mean = means[0]
             count = centred.numel() // max(mean.numel(), 1)
             terms = [t.detach().mean((0, 2)) for t in (mean, variance * count / (count - 1))]  # type: ignore[misc]
     else:
         mean, variance = (t.to(x.dtype)[:, None] for t in (running_mean, running_var))
         centred, statistics = _as_sets(norm, x) - mean, [mean, (variance + eps).rsqrt()]
-    z = _before_activation((centred * statistics[-1]).reshape(x.shape), tensors)
+    z = _before_activation(_shaped_like(norm, x, centred * statistics[-1].abs()), tensors)
     y = laid_out_like(given, activate(z, norm.activation, negative_slope).to(dtype))
     packed = torch.stack([t.detach().reshape(norm.sets(x.shape)) for t in statistics])
     return y, packed, *terms
@@ -74,16 +91,22 @@ def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Tenso
     statistics = tensors.mean
     dz, x = tensors.dy.to(statistics.dtype), tensors.x.to(statistics.dtype)
     if norm.source == "input":  # from x again, because the saved statistics have no derivative
-        centred, _, _, variance = _moments(norm, x)
+        centred, _, variance = _moments(norm, x)
         # The saved value, with the derivative of (variance + eps)^-½.
         saved = statistics[-1].reshape(variance.shape)
-        rstd = saved * (1 + (variance - variance.detach()) * saved * saved).rsqrt()
+        varies = ~(saved < 0)
+        change = (variance - variance.detach()) * varies
+        rstd = saved.abs() * (1 + change * saved * saved).rsqrt()
     else:
         centred, rstd = _as_sets(norm, x) - statistics[0, :, None], statistics[1, :, None]
     sets = centred * rstd
-    normalized = sets.reshape(x.shape)
+    normalized = _shaped_like(norm, x, sets)
     if norm.activation:
-        z = _before_activation(normalized, tensors)
+        z = (
+            _before_activation(normalized, tensors)
+            if tensors.out is None
+            else tensors.out.to(x.dtype)
+        )
         dz = ACTIVATIONS[norm.activation].backward(dz, z, negative_slope)
 
     def sum_per_channel(terms: Tensor) -> Tensor:
@@ -92,8 +115,10 @@ def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Tenso
 
     dx = _as_sets(norm, _before_activation(dz, Tensors(weight=tensors.weight)))
     if norm.source == "input":
-        dx = dx - _mean(norm, dx) - sets * _mean(norm, dx * sets)
-    return (dx * rstd).reshape(x.shape), sum_per_channel(dz * normalized), sum_per_channel(dz), dz
+        offset = _mean(norm, dx) if norm.form == "centred" else 0
+        dx = dx - offset - sets * (_mean(norm, dx * sets) * varies)
+    dx = _shaped_like(norm, x, dx * rstd)
+    return dx, sum_per_channel(dz * normalized), sum_per_channel(dz), dz
 
 
 def laid_out_like(x: Tensor, tensor: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def norm(
     forward = ops.forward_by_formula if _compat.is_traced(x) else schemas.forward
     y, statistics, *terms = forward(
         x, weight, bias, running_mean, running_var, residual, op, groups, tracks, eps, activation,
-        negative_slope, name_of(dtype),
+        negative_slope, name_of(dtype), "x",
     )  # fmt: skip
     # Where x is as precise as the mean, the mean comes with its rounding error.
     mean = statistics[:2] if x.dtype.itemsize > 2 and running_mean is None else statistics[0]
@@ -55,7 +55,7 @@ def norm_backward(
     backward = ops.backward_by_formula if _compat.is_traced(x) else schemas.backward
     with torch.no_grad():
         gradients = backward(
-            dy, x, weight, bias, residual, torch.stack([*rows, rstd]), negative_slope, op,
+            dy, x, None, weight, bias, residual, torch.stack([*rows, rstd]), negative_slope, op,
             groups, training, activation, per_sample, None if bias is None else name_of(bias.dtype),
             *wanted,
         )  # fmt: skip

@@ -42,8 +42,8 @@ def _without_mutation(norm: Norm, tensors: Tensors, scalars: Scalars, dtype: str
     tracks = norm.source == "input" and buffers[0] is not None
     y, _, *terms = schemas.forward(
         tensors.x, tensors.weight, tensors.bias, *([None, None] if tracks else buffers),
-        tensors.residual, norm.name, norm.groups or 0, tracks, scalars.eps, norm.activation,
-        scalars.negative_slope, dtype,
+        tensors.residual, norm.full_name, norm.groups or 0, tracks, scalars.eps, norm.activation,
+        scalars.negative_slope, dtype, norm.saves,
     )  # fmt: skip
     if tracks:
         momentum, pairs = scalars.momentum, zip(buffers, terms, strict=True)
@@ -72,7 +72,9 @@ def under_mode(wanted: Spec, args: Sequence[Any]) -> Tensor:
 
 
 def _norm_of(call: Any, training: bool) -> Norm:
-    return spec.norm_of(call.norm, call.groups, training, call.activation, call.weight, call.bias)
+    return spec.norm_of(
+        call.norm, call.groups, training, call.activation, call.weight, call.bias, call.saves
+    )
 
 
 def _tensors_of(call: Any) -> Tensors:
@@ -91,7 +93,11 @@ def _fused_norm(*args: Any) -> Tensor:
         if kernels_take(norm, tensors, call.dtype):
             scalars = Scalars(call.eps, call.momentum, call.negative_slope)
             return _without_mutation(norm, tensors, scalars, call.dtype)
-    return stock.like_the_kernels(*args)
+    return _by_stock(*args)
+
+
+def _by_stock(*args: Any) -> Tensor:
+    return stock.like_the_kernels(*args[:-1])  # stock's ops save what they need
 
 
 def forward_by_formula(*args: Any) -> Any:
@@ -149,11 +155,20 @@ def _forward_fake(*args: Any) -> Any:
     return y, x.new_empty(shape, dtype=wide), *terms
 
 
-def backward_by_formula(*args: Any) -> Any:
+def _with_stand_ins(*args: Any) -> Any:
+    """As `spec.backward` has them."""
     call = schemas.BackwardCall(*args)
+    x = next(t for t in (call.input, call.output, call.grad) if t is not None)
+    return call._replace(input=x, residual=call.residual if call.output is None else call.output)
+
+
+def backward_by_formula(*args: Any) -> Any:
+    call = _with_stand_ins(*args)
     norm = Norm.of(call.norm, call.groups, call.training, call.activation)
     x, residual = call.input, call.residual
-    tensors = Tensors(x, residual, call.grad, call.weight, call.bias, mean=call.statistics)
+    tensors = Tensors(
+        x, residual, call.grad, call.weight, call.bias, mean=call.statistics, out=call.output
+    )
     with _without_autocast(x):
         dx, dweight, dbias, dz = formula.backward(
             norm._replace(per_sample=call.per_sample), tensors, call.negative_slope
@@ -183,7 +198,7 @@ def _backward_with_autograd(*args: Any) -> Any:
 
 
 def _backward_fake(*args: Any) -> Any:
-    call = schemas.BackwardCall(*args)
+    call = _with_stand_ins(*args)
     x, shape = call.input, call.input.shape[0 if call.per_sample else 1 : 2]
     bias_dtype = _dtype(call.bias_dtype, call.statistics.dtype)
     return (
@@ -210,7 +225,7 @@ def implement(op: Any, kernel: Callable[..., Any], *keys: str) -> None:
 TRANSFORMS = "FuncTorchDynamicLayerFrontMode", "Batched"
 
 implement(schemas.fused_norm, _fused_norm, "CompositeImplicitAutograd")
-implement(schemas.fused_norm, stock.like_the_kernels, *TRANSFORMS)
+implement(schemas.fused_norm, _by_stock, *TRANSFORMS)
 implement(schemas.forward, _forward_with_autograd, "Autograd")
 implement(schemas.forward, forward_by_formula, "CompositeExplicitAutograd", *TRANSFORMS)
 implement(schemas.forward, _forward_fake, "Meta")

@@ -39,7 +39,9 @@ def run(
             return handle_torch_function(run, tensors, *arguments)
     if residual is not None:
         residual = _checked(residual, input)
-    if norm != "batch_norm" and weight is not None and bias is not None:  # noqa: SIM102
+    if norm.startswith("channel_norm"):
+        _check_channels(input, weight, bias)
+    elif norm != "batch_norm" and weight is not None and bias is not None:  # noqa: SIM102
         if weight.dim() + bias.dim() == 3:
             # In fp32, so that the shared one's gradient is not rounded before its sum over samples.
             wide = torch.promote_types(input.dtype, torch.float32)
@@ -53,11 +55,13 @@ def run(
         usual = type(groups) is int and all(type(value) is float for value in scalars)
     # Stock has its own rules for other types, and for an eps that is not positive.
     usual = usual and type(training) is bool and (eps > 0 or norm != "batch_norm")
-    ours = usual and serves(input) and not _compat.is_exporting()
-    return (schemas.fused_norm if ours else stock.like_the_kernels)(
+    call = (
         input, weight, bias, running_mean, running_var, residual, norm, groups, training, momentum,
         eps, activation, negative_slope, None,
     )  # fmt: skip
+    if usual and serves(input) and not _compat.is_exporting():
+        return schemas.fused_norm(*call, "x")
+    return stock.like_the_kernels(*call)
 
 
 def _is_number(value: Any, kind: type = numbers.Real) -> bool:
@@ -76,6 +80,19 @@ def _knows_only_stock(tensors: tuple[Any, ...]) -> bool:
 def _has_hook(kind: type) -> bool:
     no_hook = torch.nn.Parameter.__torch_function__
     return getattr(kind, "__torch_function__", no_hook) is not no_hook
+
+
+def _check_channels(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+    """No stock op has these arguments, to raise its own errors."""
+    if x.dim() < 2:
+        raise ValueError(f"input must have the shape (N, C, ...), not {tuple(x.shape)}")
+    if not x.is_floating_point():
+        raise TypeError(f"input must have a floating-point dtype, not {x.dtype}")
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None and parameter.shape != x.shape[1:2]:
+            raise ValueError(
+                f"{name} must have the shape {tuple(x.shape[1:2])}, not {tuple(parameter.shape)}"
+            )
 
 
 def _checked(residual: Tensor, x: Tensor) -> Tensor:

@@ -21,11 +21,14 @@ def _define(name: str, signature: str, *tags: torch.Tag) -> Any:
 
 # What `functional` and rewritten graphs call. Like `aten::batch_norm` it is a composite, which
 # updates buffers without declaring so. A compiler sees it as `forward` and a few stock ops.
+# `saves` is what backward keeps: "x", from which it recomputes the activation's input; "xy", where
+# y has that input's sign; or "y" or "", where frozen statistics and a constant weight need no x.
 fused_norm = _define(
     "fused_norm",
     "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean,"
     " Tensor? running_var, Tensor? residual, str norm, int groups, bool training,"
-    " float momentum, float eps, str? activation, float negative_slope, str? dtype) -> Tensor",
+    " float momentum, float eps, str? activation, float negative_slope, str? dtype,"
+    " str saves) -> Tensor",
 )
 
 # The next two take any strides, so Inductor may hand them the layouts that it has chosen.
@@ -36,15 +39,16 @@ forward = _define(
     "fused_norm_forward",
     "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"
     " Tensor? residual, str norm, int groups, bool tracks, float eps, str? activation,"
-    " float negative_slope, str? dtype) -> (Tensor, Tensor, Tensor, Tensor)",
+    " float negative_slope, str? dtype, str saves) -> (Tensor, Tensor, Tensor, Tensor)",
     torch.Tag.flexible_layout,
 )
 
 # The derivative of both. A gradient that is not wanted is None.
 backward = _define(
     "fused_norm_backward",
-    "(Tensor grad, Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor statistics,"
-    " float negative_slope, str norm, int groups, bool training, str? activation,"
+    "(Tensor grad, Tensor? input, Tensor? output, Tensor? weight, Tensor? bias, Tensor? residual,"
+    " Tensor statistics, float negative_slope, str norm, int groups, bool training,"
+    " str? activation,"
     " bool per_sample, str? bias_dtype, bool input_grad, bool weight_grad, bool bias_grad,"
     " bool residual_grad) -> (Tensor, Tensor, Tensor, Tensor)",
     torch.Tag.flexible_layout,

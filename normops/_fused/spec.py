@@ -20,21 +20,26 @@ from .._runtime.signature import CHANNELS_LAST, preserved
 from .._runtime.validation import require, validate
 from . import schemas
 
-NORMS = "group_norm", "batch_norm", "instance_norm"
+NORMS = "group_norm", "batch_norm", "instance_norm", "channel_norm"
+FORMS = "centred", "rms", "clamped"
 
 
 def norm_of(
-    name: str, groups: int, training: bool, activation: str | None, weight: Any, bias: Any
-) -> Norm:
+    name: str, groups: int, training: bool, activation: str | None, weight: Any, bias: Any,
+    saves: str = "x",
+) -> Norm:  # fmt: skip
     """`weight` and `bias` are tensors or their signatures."""
     norm = Norm.of(name, groups, training, activation)
     matrices = any(t is not None and len(t.shape) == 2 for t in (weight, bias))
-    return norm._replace(per_sample=matrices and not norm.pooled)
+    return norm._replace(
+        per_sample=matrices and not (norm.pooled or norm.per_position), saves=saves
+    )
 
 
 def check(norm: Norm, inputs: Tensors, dtype: str | None = None) -> None:
     x, residual, running = inputs.x, inputs.residual, (inputs.running_mean, inputs.running_var)
-    require(norm.name in NORMS and (norm.activation is None or norm.activation in ACTIVATIONS))
+    require(norm.name in NORMS and norm.form in FORMS)
+    require(norm.activation is None or norm.activation in ACTIVATIONS)
     validate(norm, x, (inputs.weight, inputs.bias), running, (residual,))
     dtypes = x.dtype, accumulation_type(x.dtype)
     require(dtype is None or dtype in dtypes)
@@ -46,27 +51,28 @@ def check_functional(norm: Norm, inputs: Tensors, dtype: str | None = None) -> N
     """`torch.nn.functional` also rejects statistics of a single value."""
     check(norm, inputs, dtype)
     shape = inputs.x.shape
-    require(
-        norm.source != "input" or math.prod(shape) > (norm.groups or math.prod(norm.sets(shape)))
-    )
+    if norm.source == "input" and not norm.per_position:
+        require(math.prod(shape) > (norm.groups or math.prod(norm.sets(shape))))
 
 
 def statistics_shape(norm: Norm, shape: Any) -> tuple[int, ...]:
     """The mean, its rounding error and rstd. Frozen statistics have no error."""
-    return (3 if norm.source == "input" else 2, *norm.sets(shape))
+    rows = 1 if norm.form != "centred" else 3 if norm.source == "input" else 2
+    return (rows, *norm.sets(shape))
 
 
 def derivative(norm: Norm, bias_dtype: str | None) -> Derivative:
     # Only an activation's derivative reads these, and stock would let a caller change them.
-    recomputed = ("bias", "residual") if norm.activation else (None, None)
+    recomputed = ("bias", "residual") if norm.activation and "y" not in norm.saves else (None, None)
+    full_size = "x" if "x" in norm.saves else None, "out" if "y" in norm.saves else None
     training = norm.source == "input"
     return Derivative(
         schemas.backward,
         inputs=("x", "weight", "bias", "residual"),
-        saved=("x", "weight", *recomputed, "mean"),
+        saved=(*full_size, "weight", *recomputed, "mean"),
         scalars=("negative_slope",),
         constants=(
-            norm.name, norm.groups or 0, training, norm.activation, norm.per_sample, bias_dtype
+            norm.full_name, norm.groups or 0, training, norm.activation, norm.per_sample, bias_dtype
         ),
     )  # fmt: skip
 
@@ -112,9 +118,9 @@ def in_layout(norm: Norm, inputs: Tensors, scalars: Scalars, strides: Strides) -
 def fused_norm(
     input: Signature, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
     residual: Maybe, norm: str, groups: int, training: bool, momentum: Scalar, eps: Scalar,
-    activation: str | None, negative_slope: Scalar, dtype: str | None,
+    activation: str | None, negative_slope: Scalar, dtype: str | None, saves: str,
 ) -> Spec:  # fmt: skip
-    kind = norm_of(norm, groups, training, activation, weight, bias)
+    kind = norm_of(norm, groups, training, activation, weight, bias, saves)
     inputs = Tensors(input, residual, None, weight, bias, running_mean, running_var)
     check_functional(kind, inputs, dtype)
     scalars = Scalars(eps, momentum, negative_slope)
@@ -124,9 +130,9 @@ def fused_norm(
 def forward(
     input: Signature, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
     residual: Maybe, norm: str, groups: int, tracks: bool, eps: Scalar, activation: str | None,
-    negative_slope: Scalar, dtype: str | None,
+    negative_slope: Scalar, dtype: str | None, saves: str,
 ) -> Spec:  # fmt: skip
-    kind = norm_of(norm, groups, running_mean is None, activation, weight, bias)
+    kind = norm_of(norm, groups, running_mean is None, activation, weight, bias, saves)
     inputs = Tensors(input, residual, None, weight, bias, running_mean, running_var)
     check(kind, inputs, dtype)
     require(not tracks or (kind.source == "input" and kind.groups is None))
@@ -140,12 +146,14 @@ def forward(
 
 
 def backward(
-    grad: Signature, input: Signature, weight: Maybe, bias: Maybe, residual: Maybe,
+    grad: Signature, input: Maybe, output: Maybe, weight: Maybe, bias: Maybe, residual: Maybe,
     statistics: Signature, negative_slope: Scalar, norm: str, groups: int,
     training: bool, activation: str | None, per_sample: bool, bias_dtype: str | None,
     input_grad: bool, weight_grad: bool, bias_grad: bool, residual_grad: bool,
 ) -> Spec:  # fmt: skip
     kind = Norm.of(norm, groups, training, activation)._replace(per_sample=per_sample)
+    require(input or not (training or weight_grad))
+    input, residual = input or output or grad, output or residual  # a stand-in's values go unused
     validate(kind, input, (weight, bias), others=(grad, residual, statistics))
     wide = accumulation_type(input.dtype)
     require(all(t.shape == input.shape for t in (grad, residual) if t))
@@ -167,5 +175,6 @@ def backward(
         outputs,
         returns=("out", "dweight", "dbias", "dy" if passes_through else "dresidual"),
         scalars=Scalars(negative_slope=negative_slope),
+        from_output=output is not None,
         statistics="packed",
     )

@@ -1,8 +1,9 @@
 """The fused norms as a stock model would write them.
 
-FX and TorchScript can read the three plain functions, which have `functional`'s arguments.
+FX and TorchScript can read the plain functions, which have `functional`'s arguments.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -69,6 +70,25 @@ def instance_norm(
     return _epilogue(z, input, residual, activation, negative_slope)
 
 
+def channel_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    rms: bool = False,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    residual: Tensor | None = None,
+) -> Tensor:
+    last, shape = input.transpose(1, -1), [input.size(1)]
+    z = F.rms_norm(last, shape, None, eps) if rms else F.layer_norm(last, shape, None, None, eps)
+    if weight is not None:
+        z = z * weight
+    if bias is not None:
+        z = z + bias
+    return _epilogue(z.transpose(1, -1), input, residual, activation, negative_slope)
+
+
 def _is_per_sample(parameter: Tensor | None, x: Tensor) -> bool:
     if parameter is None:
         return False
@@ -123,10 +143,16 @@ def fused_norm(
     norm: str, groups: int, training: bool, momentum: float, eps: float, activation: str | None,
     negative_slope: float,
 ) -> Tensor:  # fmt: skip
-    """One of the three, by the arguments of `schemas.fused_norm`."""
+    """One of the plain functions, by the arguments of `schemas.fused_norm`."""
     fusion = activation, negative_slope, residual
     if norm == "group_norm":
         return group_norm(input, groups, weight, bias, eps, *fusion)
+    if norm == "channel_norm.clamped":
+        root = math.sqrt(input.shape[1])
+        z = _affine(F.normalize(input, dim=1, eps=eps * root) * root, weight, bias)
+        return _epilogue(z, input, residual, activation, negative_slope)
+    if norm.startswith("channel_norm"):
+        return channel_norm(input, weight, bias, eps, norm.endswith("rms"), *fusion)
     function: Any = {"batch_norm": batch_norm, "instance_norm": instance_norm}[norm]
     return function(
         input, running_mean, running_var, weight, bias, training, momentum, eps, *fusion

@@ -108,7 +108,7 @@ def _writes(node: Node) -> tuple[list[Node], bool]:
     return [], False
 
 
-def _may_switch_state(node: Node) -> bool:
+def may_switch_state(node: Node) -> bool:
     """Such as grad mode, autocast or the stream."""
     if not node.op.startswith("call") or isinstance(value(node), Tensor):
         return False
@@ -130,7 +130,7 @@ class Effects:
         self._outside: set[int] = set()
         region = 0
         for node in graph.nodes:
-            self.region[node] = region = region + _may_switch_state(node)
+            self.region[node] = region = region + may_switch_state(node)
             written, reshapes = _writes(node)
             for storage in storages(written):
                 self._writers[storage].append(node)

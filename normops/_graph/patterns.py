@@ -5,7 +5,7 @@ would bind them, and a call with any other argument, such as `out`, matches noth
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +17,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from .._activations import ACTIVATIONS
 from .._fused import ops, spec
 from .._kernels.arguments import Tensors
+from .._runtime import signature
 from . import strides
-from .effects import Effects, name_of, value
+from .effects import Effects, name_of, storages, value
 
 Table = dict[Any, Callable[..., Any]]
 
@@ -36,6 +37,17 @@ class Match:
     activation: str | None = None
     negative_slope: Any = 0.0
     nodes: tuple[Node, ...] = ()  # from the norm to the last node that it absorbs
+    # A norm that is written out ends at the first of `nodes`. These come before, and `inner` are
+    # those among them that depend on x.
+    spelling: tuple[Node, ...] = ()
+    inner: tuple[Node, ...] = ()
+    factor: float = 1.0  # of the weight
+    eager: bool = False  # no compiler will choose what to save for backward
+    saves_output: bool = False  # in place of what recomputes the activation's input
+
+    @property
+    def name(self) -> str:
+        return self.norm.partition(".")[0]
 
 
 class Skipped(Exception):
@@ -145,22 +157,33 @@ def _constant(argument: Any, kind: type) -> Any:
     return kind(number)
 
 
-def match(found: Match, node: Node, effects: Effects, taken: set[Node]) -> Match:
-    """Grow the norm that `node` calls as far as is safe. `taken` are other matches' nodes."""
+def norms(effects: Effects) -> Iterator[Match]:
+    """Those that reach ATen."""
+    for node in effects.position:
+        if found := read(NORMS, node):
+            yield replace(found, nodes=(node,))
+
+
+def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
+    """Grow a norm as far as is safe. `taken` are other matches' nodes."""
+    (node,) = found.nodes
+    if not taken.isdisjoint([node, *found.inner]):
+        raise Skipped("it is part of another norm")
     found = replace(
         found,
         groups=_constant(found.groups, int),
         training=_constant(found.training, bool),
         momentum=_constant(found.momentum, float),
         eps=_constant(found.eps, float),
-        nodes=(node,),
     )
     inputs = [each for each in found.tensors if each is not None]
     if not all(isinstance(each, Node) and effects.is_reliable(each) for each in [node, *inputs]):
         raise Skipped("one of its tensors is a subclass, or may change shape in place")
     fakes = Tensors(*map(value, found.tensors))
+    if found.spelling:  # its vectors are shaped to broadcast
+        fakes = Tensors(fakes.x, *(t if t is None else t.reshape(-1) for t in fakes[1:]))
     norm = spec.norm_of(found.norm, found.groups, found.training, None, None, None)
-    if found.eps <= 0 or not ops.kernels_take(norm, fakes):
+    if found.eps <= 0 or not ops.kernels_take(norm, fakes, signature.name_of(value(node).dtype)):
         raise Skipped(
             "the kernels do not take its arguments, or its sizes are known only at run time"
         )
@@ -174,7 +197,7 @@ def match(found: Match, node: Node, effects: Effects, taken: set[Node]) -> Match
         candidates.append(grown)
     # In other layouts, fake tensors do not always have the strides that real ones get.
     for each in reversed(candidates):
-        if strides.format_of(value(each.nodes[-1])):
+        if strides.format_of(value(node)) and strides.format_of(value(each.nodes[-1])):
             return each
     raise Skipped("its result is neither contiguous nor channels last")
 
@@ -231,12 +254,18 @@ def _with_residual(found: Match, operands: tuple[Any, Any], effects: Effects) ->
 
 
 def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> Match | None:
-    """Backward recomputes it from the bias and the residual, which stock does not save."""
     node, (bias, residual) = found.nodes[-1], (found.tensors.bias, found.tensors.residual)
     if not isinstance(slope, int | float):
         return None
+    found = replace(found, activation=name, negative_slope=float(slope))
+    # Stock saves the result of these, which has the sign of their input.
+    in_place = storages([node]) == storages(found.nodes[-2:-1])
+    has_sign = name == "relu" or (name == "leaky_relu" and in_place and slope >= 0)
+    if found.eager and has_sign and (residual or not found.training):
+        return replace(found, saves_output=True)
+    # Backward recomputes it from the bias and the residual, which stock does not save.
     if value(node).requires_grad and (
         effects.is_written([bias, residual], node) or (residual and effects.is_exposed(residual))
     ):
         return None
-    return replace(found, activation=name, negative_slope=float(slope))
+    return found

@@ -48,21 +48,22 @@ class Sizes(NamedTuple):
     width: Any
     groups: Any
     # Channels are cut into blocks of whole groups, and a group wider than the tile into pieces.
-    block_groups: Any
-    blocks: Any
-    pieces: Any
+    block_groups: Any = 1
+    blocks: Any = 1
+    pieces: Any = 1
     # Tiles go round robin to chunks, along the rows and along the span, at most `steps` to each.
-    row_chunks: Any
-    row_steps: Any
-    span_chunks: Any
-    span_steps: Any
-    programs: Any
-    parts: Any  # partials per set
-    lag: Any  # pipelined: how many jobs apply runs behind reduce
-    sum_programs: Any  # programs at the front of the grid that run `batch_sum`
-    terms: Any  # per-channel terms that each sample leaves for `batch_sum`
-    terms_at: Any  # where these regions of scratch start
-    errors_at: Any
+    row_chunks: Any = 1
+    row_steps: Any = 1
+    span_chunks: Any = 1
+    span_steps: Any = 1
+    programs: Any = 0
+    parts: Any = 1  # partials per set
+    lag: Any = 0  # pipelined: how many jobs apply runs behind reduce
+    sum_programs: Any = 0  # programs at the front of the grid that run `batch_sum`
+    terms: Any = 1  # per-channel terms that each sample leaves for `batch_sum`
+    terms_at: Any = 0  # where these regions of scratch start
+    errors_at: Any = 0
+    tiles: Any = 0  # short sets: of all programs together
     # `reciprocal` of each size that the kernel divides by.
     inv_width: Any = None
     inv_blocks: Any = None
@@ -93,6 +94,8 @@ class MathConfig:
     fp64: bool  # the accumulation type; fp32 otherwise
     # Where statistics come from: "input", "running" (frozen) or "given" (by other ranks).
     source: str = "input"
+    # "centred" subtracts the mean and "rms" does not. "clamped" divides by max(rms, eps).
+    form: str = "centred"
     pooled: bool = False  # statistics span the batch, so parameter gradients need no `batch_sum`
     per_sample: bool = False  # weight and bias are (N, C)
     packed: bool = False  # `mean` is a stack of statistics that ends with rstd
@@ -102,6 +105,7 @@ class MathConfig:
     dresidual: bool = False
     reuse_dz: bool = False  # read dz from dresidual, where reduce left it, and skip dy
     activation: str | None = None
+    from_output: bool = False  # backward has y as its residual, which has the sign of z
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,9 @@ class TileConfig:
 
     channels_last: bool = False
     channels_inner: bool = False  # neighbouring programs differ in channels, not in chunk
+    channel_rows: bool = False  # short sets: weights follow the rows
+    wide_offsets: bool = False  # short sets: offsets inside a tile need 64 bits
+    samples: int = 1  # short sets
     rows: int = 1
     channels: int = 1
     span: int = 1
@@ -137,7 +144,8 @@ class LaunchConfig:
     """How it is launched."""
 
     norm: str  # only names the kernel
-    stage: str  # "single", "cluster", "pipelined", "reduce", "merge", "apply" or "batch_sum"
+    # "single", "cluster", "pipelined", "short_sets", "reduce", "merge", "apply" or "batch_sum"
+    stage: str
     warps: int
     nvidia: bool = False  # may use PTX
     pdl: bool = False  # programmatic dependent launch: starts before the previous kernel ends

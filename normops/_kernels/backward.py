@@ -43,12 +43,18 @@ class Parameters(NamedTuple):
 
 
 @triton.jit
-def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
-    affine, next_affine = forward.load_parameters(ptr, size, job, scalars, cfg)
+def load_statistics(ptr, size, job, scalars, cfg: tl.constexpr):
     mean, rstd = forward.load_statistics(ptr, size, job, scalars, cfg)
     mean_lo = tl.zeros_like(mean)
     if cfg.math.split_mean:
         mean_lo = load_vector(ptr.mean, job.sets + job.set, job.has_group, 0.0, cfg)
+    return mean, rstd, mean_lo
+
+
+@triton.jit
+def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
+    affine, next_affine = forward.load_parameters(ptr, size, job, scalars, cfg)
+    mean, rstd, mean_lo = load_statistics(ptr, size, job, scalars, cfg)
     channel_rstd, channel_mean_lo = per_channel(rstd, size, cfg), per_channel(mean_lo, size, cfg)
     tile_params = (
         broadcast_to_tile(mean, size, cfg),
@@ -71,7 +77,9 @@ def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     dz = upcast_tile(tiles[1], cfg)
     if cfg.math.activation is not None and not cfg.math.reuse_dz:
         z = centred * scale + bias
-        if ptr.residual is not None:
+        if cfg.math.from_output:
+            z = upcast_tile(tiles[2], cfg)
+        elif ptr.residual is not None:
             z += upcast_tile(tiles[2], cfg)
         coarse: tl.constexpr = tiles[1].dtype.primitive_bitwidth == 16
         dz = backpropagate(dz, z, negative_slope, coarse, cfg)
@@ -94,9 +102,8 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
 
 
 @triton.jit
-def mean_error(error, params, ptr, size, cfg: tl.constexpr):
+def mean_error(error, mean, rstd, ptr, size, cfg: tl.constexpr):
     """The saved mean's rounding error. Anything larger is no rounding: the caller meant it."""
-    mean, rstd = params.mean, params.rstd
     mean_lo = error / set_size(size, cfg)
     LAST_PLACE: tl.constexpr = 2.0**-ptr.mean.dtype.element_ty.fp_mantissa_width
     return tl.where(tl.abs(mean_lo) * rstd <= LAST_PLACE * (tl.abs(mean) * rstd + 1), mean_lo, 0.0)
@@ -115,8 +122,9 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     if not cfg.math.pooled and (ptr.dweight is not None or ptr.dbias is not None):
         term, dweight = job.sample * size.terms + job.chunk, sum_dz_xc
         if cfg.math.correct_mean and cfg.launch.stage == "single":  # else batch_sum corrects it
-            dweight -= per_channel(mean_error(error, params, ptr, size, cfg), size, cfg) * sum_dz
-        dweight *= params.channel_rstd
+            mean_lo = mean_error(error, params.mean, params.rstd, ptr, size, cfg)
+            dweight -= per_channel(mean_lo, size, cfg) * sum_dz
+        dweight *= forward.magnitude(params.channel_rstd, cfg)
         store_terms(ptr, size, term, job.channel, sum_dz, dweight, job.has_channel)
     if cfg.tile.weighted:
         sum_dz = tl.where(job.has_channel, sum_dz * params.weight, 0.0)
@@ -139,8 +147,17 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
 
 
 @triton.jit
-def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
+def line(sum_dz, sum_dz_xc, rstd, count, cfg: tl.constexpr):
     """Per group, the slope and offset in dx = scale · dz - (slope · xc + offset)."""
+    if cfg.math.form == "clamped":
+        rstd = tl.where(rstd < 0, 0.0, rstd)  # a clamped one does not depend on x
+    share = 1 / count
+    offset = sum_dz * share * rstd if cfg.math.form == "centred" else tl.zeros_like(sum_dz)
+    return sum_dz_xc * share * rstd * rstd * rstd, offset
+
+
+@triton.jit
+def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     mean_lo, rstd = params.mean_lo, params.rstd
     count = set_size(size, cfg)
     if totals is not None:
@@ -151,12 +168,10 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     if cfg.math.source == "given":
         count = upcast(count_ranks(ptr.counts, size.parts), cfg)
 
-    share = 1 / count
     if cfg.math.correct_mean:
-        mean_lo = mean_error(error, params, ptr, size, cfg)
+        mean_lo = mean_error(error, params.mean, rstd, ptr, size, cfg)
         sum_dz_xc -= mean_lo * sum_dz
-    slope = sum_dz_xc * share * rstd * rstd * rstd
-    offset = sum_dz * share * rstd
+    slope, offset = line(sum_dz, sum_dz_xc, rstd, count, cfg)
     if cfg.math.correct_mean or cfg.math.split_mean:
         offset -= mean_lo * slope
     return slope, offset
@@ -168,13 +183,13 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
     sum_dz, sum_dz_xc, error = totals
     if cfg.math.pooled:
         if cfg.math.correct_mean:
-            sum_dz_xc -= mean_error(error, params, ptr, size, cfg) * sum_dz
+            sum_dz_xc -= mean_error(error, params.mean, params.rstd, ptr, size, cfg) * sum_dz
         store_vector(ptr.dbias, job.group, sum_dz, job.has_group)
         store_vector(ptr.dweight, job.group, sum_dz_xc * params.rstd, job.has_group)
         store_vector(ptr.sum_dy, job.group, sum_dz, job.has_group)
         store_vector(ptr.sum_dy_xmu, job.group, sum_dz_xc, job.has_group)
     elif cfg.math.correct_mean and cfg.launch.stage != "single" and ptr.dweight is not None:
-        shift = mean_error(error, params, ptr, size, cfg) * params.rstd
+        shift = mean_error(error, params.mean, params.rstd, ptr, size, cfg) * params.rstd
         tl.store(ptr.scratch + size.errors_at + job.set, shift, job.has_group)
 
 
@@ -185,6 +200,8 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     dx = dz * scale
     if cfg.math.source != "running":
         dx -= centred * slope + offset
+    elif cfg.math.dresidual:  # there was no reduce to store it
+        store_tile(ptr.dresidual, dz, size, job, step, cfg)
     store_tile(ptr.out, dx, size, job, step, cfg)
 
 

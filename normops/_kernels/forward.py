@@ -1,7 +1,8 @@
 """The forward steps.
 
 The reduction yields (count, mean, mean_lo, M2) per group, where `mean_lo` is the mean's rounding
-error. Without it, fp32 data near 10,000 would be centred only to within 0.0005.
+error. Without it, fp32 data near 10,000 would be centred only to within 0.0005. A norm that
+does not centre has a mean of 0, and saves only rstd, with a minus sign where eps has clamped it.
 """
 
 import triton
@@ -47,6 +48,11 @@ def load_affine(ptr, size, job, ahead: tl.constexpr, cfg: tl.constexpr):
 
 
 @triton.jit
+def magnitude(rstd, cfg: tl.constexpr):
+    return tl.abs(rstd) if cfg.math.form == "clamped" else rstd
+
+
+@triton.jit
 def fold_affine(affine, rstd, mean_lo, ptr, cfg: tl.constexpr):
     """The scale and bias in z = (x - mean) · scale + bias, shaped to broadcast to a tile."""
     weight, bias = affine
@@ -56,12 +62,13 @@ def fold_affine(affine, rstd, mean_lo, ptr, cfg: tl.constexpr):
         precise or (cfg.math.split_mean and cfg.math.activation is not None)
     ):
         bias -= mean_lo * rstd * weight
-    return as_tile_operand(rstd * weight, cfg), as_tile_operand(bias, cfg)
+    return as_tile_operand(magnitude(rstd, cfg) * weight, cfg), as_tile_operand(bias, cfg)
 
 
 @triton.jit
 def rstd_pointer(ptr, job, cfg: tl.constexpr):
-    return ptr.mean + (1 + cfg.math.split_mean) * job.sets if cfg.math.packed else ptr.rstd
+    BEFORE: tl.constexpr = 1 + cfg.math.split_mean if cfg.math.form == "centred" else 0
+    return ptr.mean + BEFORE * job.sets if cfg.math.packed else ptr.rstd
 
 
 @triton.jit
@@ -73,7 +80,8 @@ def load_statistics(ptr, size, job, scalars, cfg: tl.constexpr):
             load_vector(ptr.running_var, job.group, job.has_group, 1.0, cfg) + scalars.eps, ptr.x
         )
     else:
-        mean = load_vector(ptr.mean, job.set, job.has_group, 0.0, cfg)
+        means = ptr.mean if cfg.math.form == "centred" else None
+        mean = load_vector(means, job.set, job.has_group, 0.0, cfg)
         rstd = load_vector(rstd_pointer(ptr, job, cfg), job.set, job.has_group, 0.0, cfg)
     return mean, rstd
 
@@ -92,8 +100,10 @@ def accumulate(sums, pivot, tiles, ptr, size, job, step, cfg: tl.constexpr):
 
 
 @triton.jit
-def moments(count, pivot, linear, square):
+def moments(count, pivot, linear, square, cfg: tl.constexpr):
     """A partial, from the sums of deviations from a pivot near the mean."""
+    if cfg.math.form != "centred":
+        linear = tl.zeros_like(linear)
     shift = linear / tl.maximum(count, 1.0)
     mean, m2 = pivot + shift, square - shift * linear
     return count, mean, shift - (mean - pivot), tl.where(m2 < 0, 0.0, m2)
@@ -108,6 +118,8 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     pivot = prevent_fma(
         total / tl.maximum(count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg), 1.0)
     )
+    if cfg.math.form != "centred":
+        pivot = tl.zeros_like(pivot)
 
     sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg)
     centre = broadcast_to_tile(pivot, size, cfg)
@@ -117,17 +129,17 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
         count = set_size(size, cfg).broadcast_to(cfg.tile.groups)
     else:
         count = count_within(job.rows, job.length + cfg.tile.vector, size, job, cfg)
-    return moments(count, pivot, linear, square)
+    return moments(count, pivot, linear, square, cfg)
 
 
 @triton.jit
-def merge_moments(count, mean, mean_lo, m2):
+def merge_moments(count, mean, mean_lo, m2, cfg: tl.constexpr):
     """Merge [groups, parts] partials along the parts."""
     total, weighted = sum_pair(count, count * (mean + mean_lo), 1)
     pivot = prevent_fma(weighted / tl.maximum(total, 1.0))
     deviation = tl.where(count > 0, (mean - pivot[:, None]) + mean_lo, 0.0)
     linear, square = sum_pair(count * deviation, m2 + count * deviation * deviation, 1)
-    return moments(total, pivot, linear, square)
+    return moments(total, pivot, linear, square, cfg)
 
 
 @triton.jit
@@ -162,7 +174,7 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
             m2 += next_m2 + count * shift * delta
             count += more
             first += cfg.tile.parts
-    return merge_moments(count, mean, mean_lo, m2)
+    return merge_moments(count, mean, mean_lo, m2, cfg)
 
 
 @triton.jit
@@ -170,7 +182,11 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """What apply needs of each group: its mean, its rstd and `mean_lo`."""
     if cfg.math.source == "input" or cfg.launch.stage == "merge":
         count, mean, mean_lo, m2 = totals
-        rstd = rsqrt(m2 / tl.maximum(count, 1.0) + scalars.eps, ptr.x)
+        if cfg.math.form == "clamped":
+            rstd = rsqrt(m2 / tl.maximum(count, 1.0), ptr.x)
+            rstd = tl.where(rstd * scalars.eps > 1, -1 / scalars.eps, rstd)
+        else:
+            rstd = rsqrt(m2 / tl.maximum(count, 1.0) + scalars.eps, ptr.x)
         # Far below one ulp it is noise, and constant input would not give exactly the bias.
         noise = tl.abs(mean_lo) < tl.abs(mean) * (2.0**-63 if cfg.math.fp64 else 2.0**-34)
         mean_lo = tl.where(noise, 0.0, mean_lo)
@@ -182,8 +198,11 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def save_statistics(coeffs, mask, ptr, job, cfg: tl.constexpr):
-    store_vector(ptr.mean, job.set, coeffs[0], mask)
+    if cfg.math.form == "centred":
+        store_vector(ptr.mean, job.set, coeffs[0], mask)
     store_vector(rstd_pointer(ptr, job, cfg), job.set, coeffs[1], mask)
+    if cfg.math.split_mean:
+        store_vector(ptr.mean, job.sets + job.set, coeffs[2], mask)
 
 
 @triton.jit
@@ -191,8 +210,6 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
     """Save the statistics, and update the running ones or leave their terms for `batch_sum`."""
     mean = totals[1]
     save_statistics(coeffs, job.has_group, ptr, job, cfg)
-    if cfg.math.split_mean:
-        store_vector(ptr.mean, job.sets + job.set, coeffs[2], job.has_group)
     if ptr.running_mean is not None:
         unbiased = totals[3] / (totals[0] - 1)
         if cfg.math.pooled:

@@ -12,6 +12,7 @@ from .batch_sum import batch_sum
 from .loops import load_first_tiles, load_last_tiles
 from .numeric import constant
 from .scratch import load_coefficients, store_coefficients, store_partial
+from .short_sets import short_sets
 from .tiles import locate
 
 
@@ -168,6 +169,9 @@ def run_stage(index, steps, ptr, size, scalars, cfg: tl.constexpr):
         apply(size.programs - 1 - index, steps, ptr, size, scalars, cfg)
     elif cfg.launch.stage == "pipelined":
         pipelined(steps, ptr, size, scalars, cfg)
+    elif cfg.launch.stage == "short_sets":
+        wait_for_previous_launch(cfg)
+        short_sets(index, ptr, size, scalars, cfg)
     else:
         tl.static_assert(cfg.launch.stage == "batch_sum", "unknown stage")
 
@@ -184,14 +188,14 @@ def normops_kernel(
     eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
     samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
     row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
-    terms_at, errors_at,
+    terms_at, errors_at, tiles,
     inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     cfg: tl.constexpr,
 ):  # fmt: skip
     size = Sizes(
         samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
         row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
-        terms_at, errors_at,
+        terms_at, errors_at, tiles,
         inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     )  # fmt: skip
     scalars = Scalars(constant(eps, cfg), constant(momentum, cfg), constant(negative_slope, cfg))

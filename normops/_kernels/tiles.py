@@ -236,9 +236,14 @@ def prefetch_tile(pointer, size, job, step, cfg: tl.constexpr):
     """Start a tile on its way to L2. Unlike a load, this holds no registers while it waits."""
     origin, _, _ = tile_position(size, job, step, cfg)
     wanted = load_mask(size, job, step, cfg) & (tl.cast(step, tl.uint32) < job.steps)
+    prefetch_vectors(pointer + origin, job.offsets, wanted, cfg)
+
+
+@triton.jit
+def prefetch_vectors(pointer, offsets, mask, cfg: tl.constexpr):
     tl.inline_asm_elementwise(
         "@$2 prefetch.global.L2 [$1];", "=r,l,b",
-        [pointer + origin + per_vector(job.offsets, cfg), per_vector(wanted, cfg)],
+        [pointer + per_vector(offsets, cfg), per_vector(mask, cfg)],
         tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._kernels.arguments import Config, LaunchConfig, MathConfig, Sizes, TileConfig
-from .problem import Hardware
+from . import short_sets
+from .problem import Hardware, Problem
 from .schedule import Schedule
 from .tiling import WARP, Tiling, ceil_div, is_ragged, power_of_two, straddles
 
@@ -38,6 +39,8 @@ def launches_for(
 ) -> Launches:
     """`ranks` is the number of partials, where SyncBatchNorm's ranks have made them."""
     problem, tiling = schedule.problem, schedule.tiling
+    if schedule.name == "short_sets":
+        return _short_sets(problem, hardware, norm, math, sums_batch)
     sets = problem.samples * problem.groups
     parts = tiling.parts * (problem.width if schedule.columns else 1)
     single = schedule.name == "single"
@@ -63,7 +66,7 @@ def launches_for(
             at_once = max(MAX_PARTIALS_PER_WARP * tiling.warps // tile.groups, 1)
             tile = replace(tile, parts=min(at_once, MAX_PARTIALS_PER_WARP))
         config = Config(
-            replace(math, reuse_dz=stage == "apply" and math.dresidual),
+            replace(math, reuse_dz=stage == "apply" and math.dresidual and problem.reduces),
             tile,
             LaunchConfig(norm, stage, tiling.warps, hardware.nvidia),
         )
@@ -90,20 +93,32 @@ def launches_for(
         if last.config.launch.stage == "apply" and not (last.config.tile.parts and needs_merge):
             launches[-1] = _with_batch_sum(last)
         else:
-            alone = Config(
-                replace(math, correct_mean=leaves_errors, activation=None),
-                TileConfig(),
-                LaunchConfig(norm, "batch_sum", SMALL_STAGE_WARPS),
-            )
-            launches.append(_with_batch_sum(Launch(alone, 0, last.sizes)))
+            launches.append(_batch_sum(norm, replace(math, correct_mean=leaves_errors), last.sizes))
+    counters = 1 + problem.samples * tiling.blocks if schedule.name == "pipelined" else 0
+    return Launches(_chained(launches, hardware), scratch, counters)
+
+
+def _short_sets(
+    problem: Problem, hardware: Hardware, norm: str, math: MathConfig, sums_batch: bool
+) -> Launches:
+    tile, warps = short_sets.tile_of(problem, hardware, sums_batch)
+    sizes = short_sets.sizes_of(problem, hardware, sums_batch)
+    config = Config(math, tile, LaunchConfig(norm, "short_sets", warps, hardware.nvidia))
+    launches = [Launch(config, sizes.programs, sizes)]
+    if sums_batch:  # of terms that are corrected and divided by the samples already
+        terms = sizes._replace(samples=1)
+        launches.append(_batch_sum(norm, replace(math, correct_mean=False), terms))
+    scratch = 2 * sizes.terms * sizes.channels if sums_batch else 0
+    return Launches(_chained(launches, hardware), scratch, 0)
+
+
+def _chained(launches: list[Launch], hardware: Hardware) -> tuple[Launch, ...]:
     if hardware.pdl:
         launches = [
             _with_launch(each, pdl=True, pdl_early=index > 0, pdl_trigger=index < len(launches) - 1)
             for index, each in enumerate(launches)
         ]
-    counters = 1 + problem.samples * tiling.blocks if schedule.name == "pipelined" else 0
-    launches = [each._replace(sizes=each.sizes.with_reciprocals()) for each in launches]
-    return Launches(tuple(launches), scratch, counters)
+    return tuple(each._replace(sizes=each.sizes.with_reciprocals()) for each in launches)
 
 
 def _tile_config(stage: str, schedule: Schedule, tiling: Tiling) -> TileConfig:
@@ -153,6 +168,12 @@ def _merge(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
     )
     sizes = sizes._replace(block_groups=1, blocks=sizes.groups)
     return Launch(config, sizes.samples * sizes.groups, sizes)
+
+
+def _batch_sum(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
+    launch = LaunchConfig(norm, "batch_sum", SMALL_STAGE_WARPS)
+    config = Config(replace(math, activation=None), TileConfig(), launch)
+    return _with_batch_sum(Launch(config, 0, sizes))
 
 
 def _with_batch_sum(launch: Launch) -> Launch:

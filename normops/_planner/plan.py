@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from .._kernels.arguments import MathConfig, Tensors
-from . import layout
+from . import layout, short_sets
 from .launches import Launch, Launches, launches_for
 from .layout import Order
 from .problem import Hardware, Problem
@@ -115,21 +115,29 @@ def problem_of(spec: Spec) -> Problem:
     positions = math.prod(x.shape) // (samples * channels)
     strides = layout.strides_in(order, x.shape)
     span = positions if channels == 1 else strides[1]
+    rows, width = positions // span, channels // (norm.groups or channels)
+    channel_rows = norm.per_position and strides[1] > 1 and channels > 1
+    if channel_rows:  # the dimensions outside the channels count as samples
+        samples, rows, channels, span, width = samples * rows, channels, span, 1, 1
+    elif norm.per_position:
+        samples, rows, span = samples * positions, 1, 1
     backward = spec.direction == "backward"
     # With frozen statistics, dx needs no sums. If anything else does, reduce writes dx as well.
-    only_dx = _present(spec.outputs).keys() == {"out"}
+    only_dx = _present(spec.outputs).keys() - {"dresidual"} == {"out"}
     frozen_sums = backward and norm.source == "running" and not only_dx
     full_size = [t for name, t in _present(spec.inputs).items() if name in FULL_SIZE]
     return Problem(
         samples=samples,
-        rows=positions // span,
+        rows=rows,
         channels=channels,
         span=span,
-        width=channels // (norm.groups or channels),
+        width=width,
         itemsize=ITEMSIZE[x.dtype],
         pooled=norm.pooled,
         backward=backward,
         fused=norm.activation is not None,
+        per_sample=norm.per_sample,
+        channel_rows=channel_rows,
         aligned=all(t.aligned or not layout.has_layout(t, strides) for t in full_size),
         reduces=norm.source == "input" or frozen_sums,
         applies=spec.outputs.out is not None and not frozen_sums,
@@ -146,7 +154,12 @@ def _memory_order(spec: Spec) -> Order:
     tensors = [present[name] for name in FULL_SIZE if name in present]
     shape = tensors[0].shape
     orders = [layout.order_of(tensor) for tensor in tensors] + [tuple(range(len(shape)))]
-    if not spec.norm.pooled:
+    if spec.norm.per_position:
+        # Positions keep their order, so that both directions number the sets alike.
+        others = 0, *range(2, len(shape))
+        places = range(len(shape)) if shape[1] <= short_sets.MAX_SET else [len(others)]
+        orders = [(*others[:place], 1, *others[place:]) for place in reversed(places)]
+    elif not spec.norm.pooled:
         orders = [(0, *(dim for dim in order if dim)) for order in orders]
 
     def copies(order: Order) -> int:
@@ -165,14 +178,16 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
         backward=backward,
         fp64=spec.inputs.x.dtype == "float64",
         source=norm.source,
+        form=norm.form,
         pooled=norm.pooled,
         per_sample=norm.per_sample,
         packed=spec.statistics == "packed",
-        split_mean=own_statistics and spec.statistics == "packed",
+        split_mean=own_statistics and spec.statistics == "packed" and norm.form == "centred",
         correct_mean=own_statistics and spec.statistics == "rounded" and backward,
         overwrite=spec.running == "store",
         dresidual=outputs.dresidual is not None,
         activation=norm.activation,
+        from_output=spec.from_output,
     )
     sums_batch = not norm.pooled and any([spec.running, outputs.dweight, outputs.dbias])
     ranks = math.prod(spec.inputs.counts.shape) if spec.inputs.counts else 0

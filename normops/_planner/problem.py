@@ -21,6 +21,9 @@ class Problem:
     reduces: bool = True  # whether it has these two steps
     applies: bool = True
     fused: bool = False  # with an activation, which takes registers
+    per_sample: bool = False  # weight and bias are (N, C)
+    # A channel norm of channels-first input: its channels are the rows, its positions `channels`.
+    channel_rows: bool = False
 
     @property
     def channels_last(self) -> bool:

@@ -6,11 +6,12 @@ Sizes are in bytes, unless a name says otherwise.
 
 from dataclasses import dataclass, replace
 
+from . import short_sets
 from .problem import VECTOR_BYTES, Hardware, Problem
 from .tiling import Tile, ceil_div, power_of_two
 
 KIB, MIB = 2**10, 2**20
-SCHEDULES = ("single", "cluster", "two_stage", "three_stage", "pipelined")
+SCHEDULES = ("single", "cluster", "two_stage", "three_stage", "pipelined", "short_sets")
 
 # 8 KiB: enough programs fit on a multiprocessor to hide each other's barriers.
 STREAMING = Tile(warps=4, vectors=4)
@@ -38,6 +39,8 @@ class Choice:
 
 def choose(problem: Problem, hardware: Hardware) -> Choice:
     """The first rule that applies, from the fewest launches to the most."""
+    if _has_short_sets(problem):
+        return Choice("short_sets", STREAMING)
     if problem.channels_last:
         if not problem.reduces:
             return Choice("three_stage", LONG_ROWS)
@@ -73,6 +76,23 @@ def _total_bytes(problem: Problem) -> int:
 def _can_cluster(problem: Problem, hardware: Hardware) -> bool:
     """A cluster's barrier stands between reduce and apply, so it needs both."""
     return hardware.cluster > 1 and problem.applies
+
+
+# Short sets
+
+SMALL_SAMPLE = KIB  # with a program for each sample, starting them takes longer than their work
+FEW_POSITIONS = 4  # of a channel in a sample: its terms would be as large as its values
+MANY_SAMPLES = 256  # fewer leave few terms, and little for a program to add up
+# `batch_sum` goes through the samples in series, which then takes longer than reading them.
+SERIAL_SAMPLES, SERIAL_SAMPLE_MAX = 4096, 16 * KIB
+
+
+def _has_short_sets(problem: Problem) -> bool:
+    short = problem.sample_bytes <= SMALL_SAMPLE or problem.rows * problem.span <= FEW_POSITIONS
+    if problem.backward:
+        serial = problem.samples >= SERIAL_SAMPLES and problem.sample_bytes <= SERIAL_SAMPLE_MAX
+        short = serial or (short and problem.samples >= MANY_SAMPLES)
+    return short and short_sets.fits(problem)
 
 
 # Channels last

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from . import short_sets
 from .problem import Hardware, Problem
 from .rules import Choice, choose
 from .tiling import Tiling, ceil_div, fit
@@ -21,7 +22,11 @@ class Schedule:
 def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None) -> Schedule:
     choice = choice or choose(problem, hardware)
     name = choice.schedule
-    if not problem.reduces or (not problem.applies and name != "single"):
+    if problem.channel_rows:
+        name = "short_sets"  # the only one that has weights along the rows
+    elif name == "short_sets" and not short_sets.fits(problem):
+        name = "three_stage"
+    if not problem.reduces or (not problem.applies and name not in ("single", "short_sets")):
         name = "three_stage"
     columns = choice.columns and name == "three_stage" and (problem.channels_last or problem.pooled)
     if columns:

@@ -1,5 +1,6 @@
 """A spec says what a call is to compute, and from which of the op's arguments."""
 
+import math
 from typing import Any, NamedTuple
 
 from .._kernels.arguments import Scalars, Tensors
@@ -45,17 +46,33 @@ class Norm(NamedTuple):
     source: str = "input"  # or "running" (frozen), or "given" (by other ranks)
     activation: str | None = None
     per_sample: bool = False  # weight and bias are (N, C)
+    form: str = "centred"  # see `MathConfig`
+    saves: str = "x"  # see `_fused/schemas.py`
 
     @staticmethod
     def of(name: str, groups: int, training: bool, activation: str | None = None) -> "Norm":
+        """A channel norm's name may end in its form, as in "channel_norm.rms"."""
+        if name.startswith("channel_norm"):
+            name, _, form = name.partition(".")
+            return Norm(name, 1, activation=activation, form=form or "centred")
         if name == "group_norm":
             return Norm(name, groups, activation=activation)
         # With frozen statistics, InstanceNorm is BatchNorm.
         pooled = name == "batch_norm" or not training
         return Norm(name, None, pooled, "input" if training else "running", activation)
 
+    @property
+    def full_name(self) -> str:
+        return self.name if self.form == "centred" else f"{self.name}.{self.form}"
+
+    @property
+    def per_position(self) -> bool:
+        return self.name == "channel_norm"
+
     def sets(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of stock's mean and rstd."""
+        if self.per_position:
+            return shape[0], math.prod(shape[2:])
         return (shape[1],) if self.pooled else (shape[0], self.groups or shape[1])
 
 
@@ -93,4 +110,5 @@ class Spec(NamedTuple):
     # A memory format to copy the first argument to beforehand, where autograd sees it, so that
     # backward finds the copy and need not repeat it. `inputs.x` describes the copy.
     relayout: str | None = None
+    from_output: bool = False  # backward: `inputs.residual` is y, which has the sign of z
     spared_by: str | None = None  # the option that would spare its copies

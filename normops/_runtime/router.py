@@ -109,7 +109,7 @@ class Override:
             return found.as_data()
 
     def _norm_of(self, args: Sequence[Any]) -> str:
-        return self.norm or args[self.names.index("norm")]
+        return self.norm or args[self.names.index("norm")].partition(".")[0]
 
     def _note(self, declined: Declined, args: Sequence[Any]) -> None:
         counted = declined.reason in REASONS
@@ -128,6 +128,7 @@ class Override:
 
     def _record(self, args: Sequence[Any], outcome: str, *copies: Any) -> None:
         x = args[self.names.index("input")]
+        x = args[0] if x is None else x
         _report.record(self._norm_of(args), self.direction, x, outcome, *copies)
 
 

@@ -1,0 +1,194 @@
+"""`fuse(model)`: run each module's `forward` as a rewritten graph, wherever that is safe.
+
+Every module gets a `Fuser`. The outermost one that is called and can be traced covers all that is
+inside it. One that cannot runs its own code, which gives its children their turn.
+"""
+
+import importlib
+import itertools
+import threading
+import warnings
+import weakref
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compat, _report
+from .._fused import route
+
+Model = TypeVar("Model", bound=nn.Module)
+
+MAX_TRACES = 16  # training or not, with gradients or not, and a few kinds of size for each
+NORMS = (
+    nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm,
+    nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d,
+)  # fmt: skip
+
+_numbers = itertools.count()
+_tracing = threading.RLock()  # Dynamo's settings and the warning filters are the whole process's
+
+
+def fuse(model: Model, *, keep_dtype: bool = False) -> Model:
+    """Fuse the model's norms with the adds and activations around them, in place and in eager code.
+
+    Args:
+        keep_dtype: under autocast, a residual stream may stay in 16 bits where stock's has 32.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"fuse takes a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(keep_dtype, bool):
+        raise TypeError(f"keep_dtype must be True or False, not {keep_dtype!r}")
+    for module in filter(_may_have_norms, model.modules()):
+        current = _compat.call_override(module)
+        # Any other is from `module.compile()`.
+        if current is None or (isinstance(current, Fuser) and current.keep_dtype != keep_dtype):
+            _compat.override_call(module, Fuser(module, keep_dtype))
+    return model
+
+
+def _may_have_norms(module: nn.Module) -> bool:
+    is_layer = type(module).__module__.startswith("torch.") and not list(module.children())
+    return isinstance(module, NORMS) or not is_layer
+
+
+class Fuser:
+    """Stands in for a module's `__call__`."""
+
+    def __init__(self, module: nn.Module, keep_dtype: bool) -> None:
+        self.module: Any = weakref.ref(module)
+        self.keep_dtype = keep_dtype
+        self.name = f"fused_{type(module).__name__}_{next(_numbers)}"
+        self.traces: list[Any] = []
+        self.verdict: str | None = None  # why it traces no more; empty if it has nothing to fuse
+        self.rows: list[_report.Row] = []  # of the norms in a graph that has nothing to fuse
+        self.was_fused: bool | None = None  # its last call with gradients, outside backward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a stock module."""
+        return type(None), ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = _compat.calling_module()  # DataParallel's replicas share one Fuser
+        on_gpu = torch.cuda.is_initialized() or route.enabled_device
+        if not on_gpu or self.module() is not module or _compat.is_being_recorded():
+            return _compat.stock_call(module, args, kwargs)
+        # A checkpoint's second pass must save what its first did, whoever watches either.
+        if self.was_fused is not None and _compat.in_backward():
+            if not self.was_fused:
+                return _compat.stock_call(module, args, kwargs)
+            with _compat.no_dispatch_modes():
+                return self._call(module, args, kwargs)
+        if _compat.is_watched():
+            self._leave(module, args, kwargs, "a dispatch mode or a global hook is watching")
+            return _compat.stock_call(module, args, kwargs)
+        return self._call(module, args, kwargs)
+
+    def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not _compat.has_hooks(module):
+            return self._forward(*args, **kwargs)
+        # Its own hooks run as they did, around a `forward` that is ours until it is called.
+        if vars(module).setdefault("forward", self._forward) != self._forward:
+            self._leave(module, args, kwargs, "it has hooks and a replaced forward")
+        try:
+            return _compat.stock_call(module, args, kwargs)
+        finally:
+            self._withdraw(module)
+
+    def _withdraw(self, module: nn.Module) -> None:
+        if vars(module).get("forward") == self._forward:
+            vars(module).pop("forward", None)
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self.module()
+        self._withdraw(module)
+        # In a fixed order, so that a checkpoint's two passes find the same trace.
+        for trace in self.traces:
+            if (result := trace.replay(module, args, kwargs)) is not trace.MISS:
+                self._note(True)
+                return result
+        reason = self._obstacle(module, args, kwargs) if self.verdict is None else self.verdict
+        if reason is None:
+            return self._trace(module, args, kwargs)
+        self._leave(module, args, kwargs, reason)
+        return module.forward(*args, **kwargs)
+
+    def _obstacle(self, module: nn.Module, args: Any, kwargs: Any) -> str | None:
+        """Why this call is not traced, though another may be."""
+        tensors = _tensors_in(args, kwargs)
+        if not any(map(route.serves, tensors)):
+            return ""
+        if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
+            return "an input is a tensor subclass"
+        if any(each is not module and _compat.has_hooks(each) for each in module.modules()):
+            return "a module inside it has hooks"
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return "it was not called before a CUDA graph's capture"
+        return None
+
+    def _trace(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        # Imported late, because it brings Dynamo in.
+        tracer = importlib.import_module("normops._graph.trace")
+        trace, failure = tracer.Trace(self.name, self.keep_dtype), None
+        with _tracing:
+            self.traces = [each for each in self.traces if each.is_alive]
+            try:
+                if len(self.traces) >= MAX_TRACES:
+                    raise tracer.Untraceable(self._warn_of_limit(module))
+                result = trace.record(module, args, kwargs)
+            except tracer.Untraceable as error:
+                failure = error.args[0]
+        if failure:
+            self._leave(module, args, kwargs, failure)
+            result = module.forward(*args, **kwargs)
+            self.verdict = failure  # only now: it may be the input that was at fault
+            return result
+        if trace.fuses:
+            self.traces = [*self.traces, trace]
+            if (result := trace.replay(module, args, kwargs)) is not trace.MISS:
+                self._note(True)
+                return result
+            self.verdict = "its trace does not fit the call that made it"
+        else:
+            self._retire(module, trace.rows)
+            if result is not trace.MISS:
+                return result
+        self._leave(module, args, kwargs, self.verdict or "")
+        return module.forward(*args, **kwargs)
+
+    def _retire(self, module: nn.Module, rows: list[_report.Row]) -> None:
+        """It has nothing to fuse, so nor have its parts, unless this call has passed a norm by."""
+        self.verdict, self.rows = "", rows
+        for part in module.modules():
+            fuser = _compat.call_override(part)
+            if isinstance(fuser, Fuser) and not any(isinstance(m, NORMS) for m in part.modules()):
+                fuser.verdict = ""
+
+    def _warn_of_limit(self, module: nn.Module) -> str:
+        reason = f"it has been traced {MAX_TRACES} times"
+        warnings.warn(
+            f"normops.fuse fuses a {type(module).__name__} only in part from now on: {reason}. "
+            "An argument or an attribute keeps changing; TORCH_LOGS=guards shows what is checked.",
+            stacklevel=1,
+        )
+        return reason
+
+    def _note(self, fused: bool) -> None:
+        if torch.is_grad_enabled() and not _compat.in_backward():
+            self.was_fused = fused
+
+    def _leave(self, module: nn.Module, args: Any, kwargs: Any, reason: str) -> None:
+        """Note that this call runs the module's own code."""
+        self._note(False)
+        if _report.active:
+            _report.add(self.rows)
+            if reason and (tensors := _tensors_in(args, kwargs)):
+                outcome = f"runs its own code: {reason}"
+                _report.record(type(module).__name__, "fuse", tensors[0], outcome)
+
+
+def _tensors_in(*arguments: Any) -> list[Tensor]:
+    return [leaf for leaf in _compat.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+_compat.pass_through_dynamo(Fuser.__call__)

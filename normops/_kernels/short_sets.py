@@ -1,0 +1,256 @@
+"""The stage for very many short sets: a tile holds many sets whole, and needs no merge.
+
+The tensor is dense (samples, rows, groups, length), and a set spans the rows and the length:
+
+    GroupNorm, InstanceNorm           as in `tiles.py`, with length = width · span
+    channel norm, channels last       a sample for each position, which is one group
+    channel norm, channels first      a row for each channel, and a group for each position
+
+Where `batch_sum` follows, programs take many tiles in turn and add up their terms, which keeps the
+scratch small. If weights follow the groups, a program's tiles all have the same groups.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import backward, forward
+from .activations import activate, backpropagate
+from .numeric import downcast, fast_divmod, load_vector, prevent_fma, upcast, upcast_tile
+from .scratch import store_terms
+from .sums import set_size
+from .tiles import clip, prefetch_vectors, round_down
+
+
+class Sets(NamedTuple):
+    """A tile's place. The steps read its last three fields as they read a `Job`'s."""
+
+    origin: Any
+    offsets: Any  # [samples, rows, groups · length]: groups and length merge for wide accesses
+    mask: Any
+    set: Any  # [samples, 1, groups]
+    has_group: Any
+    sets: Any
+
+
+@triton.jit
+def lanes_of(block, size, cfg: tl.constexpr):
+    """Where a block of groups starts in a row, each lane's offset from there, and its mask."""
+    LENGTH: tl.constexpr = cfg.tile.span
+    lane, first = tl.arange(0, cfg.tile.groups * LENGTH), block.to(tl.int64) * cfg.tile.groups
+    groups = clip(size.groups - first, cfg.tile.groups)
+    if cfg.tile.grouping == "even":
+        start, offset, mask = first * LENGTH, lane, lane < round_down(groups * LENGTH, cfg)
+    else:
+        length = round_down(size.width * size.span, cfg)
+        start, offset = first * length, lane // LENGTH * length + lane % LENGTH
+        mask = (lane % LENGTH < length) & (lane // LENGTH < groups)
+    return round_down(start, cfg), offset, mask
+
+
+@triton.jit
+def locate(tile, size, cfg: tl.constexpr):
+    batch, block = fast_divmod(tile, size.blocks, size.inv_blocks)
+    first = batch.to(tl.int64) * cfg.tile.samples
+    sample, row = tl.arange(0, cfg.tile.samples), tl.arange(0, cfg.tile.rows)
+    has_sample = sample < clip(size.samples - first, cfg.tile.samples)
+    start, lane, has_lane = lanes_of(block, size, cfg)
+    stride = round_down(size.groups.to(tl.int64) * size.width * size.span, cfg)
+    step = stride if cfg.tile.wide_offsets else stride.to(tl.int32)
+    offsets = (sample[:, None, None] * size.rows + row[None, :, None]) * step
+    offsets += lane[None, None, :]
+    mask = has_sample[:, None, None] & (row < size.rows)[None, :, None] & has_lane[None, None, :]
+    group = block.to(tl.int64) * cfg.tile.groups + tl.arange(0, cfg.tile.groups)
+    return Sets(
+        first * size.rows * stride + start,
+        offsets,
+        mask,
+        (first + sample)[:, None, None] * size.groups + group[None, None, :],
+        has_sample[:, None, None] & (group < size.groups)[None, None, :],
+        size.samples.to(tl.int64) * size.groups,
+    )
+
+
+@triton.jit
+def load_tile(pointer, sets, cfg: tl.constexpr):
+    tile = tl.load(pointer + sets.origin + sets.offsets, sets.mask, other=0.0)
+    return upcast_tile(tile, cfg)
+
+
+@triton.jit
+def store_tile(pointer, tile, sets):
+    tl.store(pointer + sets.origin + sets.offsets, downcast(tile, pointer), sets.mask)
+
+
+@triton.jit
+def prefetch(ptr, sets, cfg: tl.constexpr):
+    prefetch_vectors(ptr.x + sets.origin, sets.offsets, sets.mask, cfg)
+    if cfg.math.backward:
+        prefetch_vectors(ptr.dy + sets.origin, sets.offsets, sets.mask, cfg)
+
+
+@triton.jit
+def sum_by_set(tile, cfg: tl.constexpr):
+    """It reshapes only where it must: Triton 3.6 may then give each thread the whole tile."""
+    if cfg.tile.groups == 1:
+        tile = tl.sum(tile, 2, keep_dims=True)
+    elif cfg.tile.span > 1:
+        tile = tl.sum(
+            tile.reshape(cfg.tile.samples, cfg.tile.rows, cfg.tile.groups, cfg.tile.span), 3
+        )
+    return tl.sum(tile, 1, keep_dims=True) if cfg.tile.rows > 1 else tile
+
+
+@triton.jit
+def per_lane(value, cfg: tl.constexpr):
+    """Shape the sets' values to broadcast against a tile."""
+    if cfg.tile.groups > 1 and cfg.tile.span > 1:
+        value = value[:, :, :, None].broadcast_to(
+            cfg.tile.samples, 1, cfg.tile.groups, cfg.tile.span
+        )
+        value = value.reshape(cfg.tile.samples, 1, cfg.tile.groups * cfg.tile.span)
+    return value
+
+
+@triton.jit
+def channels_of(block, size, cfg: tl.constexpr):
+    """The channel of each row or lane, its place in that channel's span, and its mask."""
+    if cfg.tile.channel_rows:
+        channel = tl.arange(0, cfg.tile.rows)
+        place, mask = 0, channel < size.rows
+    else:
+        start, offset, mask = lanes_of(block, size, cfg)
+        channel, place = start + offset, 0
+        if not cfg.tile.channels_last:
+            channel, place = channel // size.span, channel % size.span
+    return channel, place, mask
+
+
+@triton.jit
+def load_operand(pointer, channel, mask, default: tl.constexpr, cfg: tl.constexpr):
+    """A weight or a bias, shaped to broadcast against a tile."""
+    value = load_vector(pointer, channel, mask, default, cfg)
+    return value[None, :, None] if cfg.tile.channel_rows else value[None, None, :]
+
+
+@triton.jit
+def before_activation(standard, affine, ptr, sets, cfg: tl.constexpr):
+    z = standard * affine[0] + affine[1]
+    if ptr.residual is not None:
+        z += load_tile(ptr.residual, sets, cfg)
+    return z
+
+
+@triton.jit
+def normalize(affine, ptr, size, sets, scalars, cfg: tl.constexpr):
+    """Forward for one tile. Returns its sets' terms for the running statistics."""
+    x, count = load_tile(ptr.x, sets, cfg), set_size(size, cfg)
+    if cfg.math.form == "centred":
+        pivot = prevent_fma(sum_by_set(x, cfg) / count)
+        deviation = tl.where(sets.mask, x - per_lane(pivot, cfg), 0.0)
+        linear, square = sum_by_set(deviation, cfg), sum_by_set(deviation * deviation, cfg)
+    else:
+        square = sum_by_set(x * x, cfg)
+        pivot, linear = tl.zeros_like(square), tl.zeros_like(square)
+    totals = forward.moments(count, pivot, linear, square, cfg)
+    coeffs = forward.coefficients(totals, None, ptr, size, sets, scalars, cfg)
+    forward.save_statistics(coeffs, sets.has_group, ptr, sets, cfg)
+    mean, rstd, mean_lo = coeffs
+    if cfg.math.form == "centred":
+        x = x - per_lane(mean, cfg) - per_lane(mean_lo, cfg)
+    z = before_activation(x * per_lane(forward.magnitude(rstd, cfg), cfg), affine, ptr, sets, cfg)
+    coarse: tl.constexpr = ptr.out.dtype.element_ty.primitive_bitwidth == 16
+    store_tile(ptr.out, activate(z, scalars.negative_slope, coarse, cfg), sets)
+    unbiased = totals[3] / (count - 1)
+    return tl.where(sets.has_group, mean, 0.0), tl.where(sets.has_group, unbiased, 0.0)
+
+
+@triton.jit
+def differentiate(affine, ptr, size, sets, scalars, cfg: tl.constexpr):
+    """Backward for one tile. Returns each value's terms for dbias and dweight."""
+    centred, dz = load_tile(ptr.x, sets, cfg), load_tile(ptr.dy, sets, cfg)
+    mean, rstd, mean_lo = backward.load_statistics(ptr, size, sets, scalars, cfg)
+    if cfg.math.form == "centred":
+        centred = tl.where(sets.mask, centred - per_lane(mean, cfg), 0.0)
+        if cfg.math.correct_mean:
+            mean_lo = backward.mean_error(sum_by_set(centred, cfg), mean, rstd, ptr, size, cfg)
+        centred -= per_lane(mean_lo, cfg)
+    scale = per_lane(forward.magnitude(rstd, cfg), cfg)
+    standard = centred * scale
+    if cfg.math.activation is not None:
+        if cfg.math.from_output:
+            z = load_tile(ptr.residual, sets, cfg)
+        else:
+            z = before_activation(standard, affine, ptr, sets, cfg)
+        coarse: tl.constexpr = ptr.dy.dtype.element_ty.primitive_bitwidth == 16
+        dz = backpropagate(dz, z, scalars.negative_slope, coarse, cfg)
+    if cfg.math.dresidual:
+        store_tile(ptr.dresidual, dz, sets)
+    if ptr.out is not None:
+        weighted = dz * affine[0]
+        sum_dz, sum_dz_xc = sum_by_set(weighted, cfg), sum_by_set(weighted * centred, cfg)
+        slope, offset = backward.line(sum_dz, sum_dz_xc, rstd, set_size(size, cfg), cfg)
+        dx = weighted * scale - (centred * per_lane(slope, cfg) + per_lane(offset, cfg))
+        store_tile(ptr.out, dx, sets)
+    return thread_sum(dz, cfg), thread_sum(dz * standard, cfg)
+
+
+@triton.jit
+def thread_sum(tile, cfg: tl.constexpr):
+    """Where a thread's vector lies in one channel, its sum takes fewer registers."""
+    if cfg.tile.channel_rows:
+        VECTOR: tl.constexpr = cfg.tile.vector
+        tile = tile.reshape(cfg.tile.samples, cfg.tile.rows, cfg.tile.groups // VECTOR, VECTOR)
+        tile = tl.sum(tile, 3)
+    return tile
+
+
+@triton.jit
+def run_tile(tile, affine, ptr, size, scalars, cfg: tl.constexpr):
+    if cfg.tile.prefetch > 0:  # past the last tile, nothing is inside the mask
+        prefetch(ptr, locate(tile + size.programs, size, cfg), cfg)
+    if cfg.math.backward:
+        terms = differentiate(affine, ptr, size, locate(tile, size, cfg), scalars, cfg)
+    else:
+        terms = normalize(affine, ptr, size, locate(tile, size, cfg), scalars, cfg)
+    return terms
+
+
+@triton.jit
+def zero_terms(cfg: tl.constexpr):
+    ROWS: tl.constexpr = cfg.tile.rows if cfg.math.backward else 1
+    LANES: tl.constexpr = cfg.tile.groups * (cfg.tile.span if cfg.math.backward else 1)
+    return thread_sum(upcast(tl.full((cfg.tile.samples, ROWS, LANES), 0, tl.float32), cfg), cfg)
+
+
+@triton.jit
+def leave_terms(first, second, index, ptr, size, cfg: tl.constexpr):
+    AXIS: tl.constexpr = 1 if cfg.tile.channel_rows else 0
+    first, second = tl.sum(tl.sum(first, 0), AXIS), tl.sum(tl.sum(second, 0), AXIS)
+    chunk, block = fast_divmod(index, size.blocks, size.inv_blocks)
+    if cfg.math.backward:
+        channel, place, mask = channels_of(block, size, cfg)
+        term = index if cfg.tile.channel_rows else chunk * size.span + place
+    else:
+        term, channel = chunk, block * cfg.tile.groups + tl.arange(0, cfg.tile.groups)
+        first, second, mask = first / size.samples, second / size.samples, channel < size.groups
+    store_terms(ptr, size, term.to(tl.int64), channel, first, second, mask)
+
+
+@triton.jit
+def short_sets(index, ptr, size, scalars, cfg: tl.constexpr):
+    _, block = fast_divmod(index, size.blocks, size.inv_blocks)
+    channel, _, has_channel = channels_of(block, size, cfg)
+    affine = (
+        load_operand(ptr.weight, channel, has_channel, 1.0, cfg),
+        load_operand(ptr.bias, channel, has_channel, 0.0, cfg),
+    )
+    if cfg.tile.loops:
+        first, second, tile = zero_terms(cfg), zero_terms(cfg), index
+        while tile < size.tiles:
+            terms = run_tile(tile, affine, ptr, size, scalars, cfg)
+            first, second, tile = first + terms[0], second + terms[1], tile + size.programs
+        leave_terms(first, second, index, ptr, size, cfg)
+    else:
+        run_tile(index, affine, ptr, size, scalars, cfg)
