@@ -476,7 +476,7 @@ def test_cuda_graphs():
     assert forward_calls() == 4
 
 
-@pytest.mark.parametrize("first", range(0, 48, 8))
+@pytest.mark.parametrize("first", [0, 24])
 def test_random_programs_agree_with_eager(first):
-    fused = [programs.check(seed, DEVICE, "fuse") for seed in range(first, first + 8)]
-    assert sum(fused) >= 3
+    fused = [programs.check(seed, DEVICE, "fuse") for seed in range(first, first + 24)]
+    assert sum(fused) > 0.4 * len(fused)  # a third switch autocast or have a subgraph

@@ -187,10 +187,10 @@ def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
         raise Skipped(
             "the kernels do not take its arguments, or its sizes are known only at run time"
         )
-    if value(node).requires_grad and effects.is_written(
-        [found.tensors.x, found.tensors.weight], node
-    ):
-        raise Skipped("its input or weight may be changed in place before backward")
+    saved = [found.tensors.x, found.tensors.weight]
+    saved += [] if found.training else [found.tensors.running_mean, found.tensors.running_var]
+    if value(node).requires_grad and effects.is_written(saved, node):
+        raise Skipped("one of its tensors may be changed in place before backward")
 
     candidates = [found]
     while grown := _grow(candidates[-1], effects, taken):

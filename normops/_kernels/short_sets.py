@@ -106,10 +106,11 @@ def sum_by_set(tile, cfg: tl.constexpr):
 def per_lane(value, cfg: tl.constexpr):
     """Shape the sets' values to broadcast against a tile."""
     if cfg.tile.groups > 1 and cfg.tile.span > 1:
-        value = value[:, :, :, None].broadcast_to(
-            cfg.tile.samples, 1, cfg.tile.groups, cfg.tile.span
-        )
-        value = value.reshape(cfg.tile.samples, 1, cfg.tile.groups * cfg.tile.span)
+        # Over the rows too, or Triton 3.6 may give each thread all of them.
+        SAMPLES: tl.constexpr = cfg.tile.samples
+        ROWS: tl.constexpr = cfg.tile.rows
+        value = value[:, :, :, None].broadcast_to(SAMPLES, ROWS, cfg.tile.groups, cfg.tile.span)
+        value = value.reshape(SAMPLES, ROWS, cfg.tile.groups * cfg.tile.span)
     return value
 
 
