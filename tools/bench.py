@@ -14,7 +14,7 @@ from torch import Tensor
 import normops
 
 from . import reference, tables
-from .cases import Case, add_filters, select
+from .cases import CHANNEL_NORMS, Case, add_filters, select
 from .memory import arrange
 from .timing import (
     Scope,
@@ -55,6 +55,14 @@ class LoneSyncBatchNorm(torch.autograd.Function):
         )
 
 
+def written_out(x: Tensor, weight: Tensor, bias: Tensor, rms: bool) -> Tensor:
+    """A channel norm, as diffusers' decoders and ConvNeXt have it."""
+    if rms:
+        scale, shift = (reference.along_channels(each, x) for each in (weight, bias))
+        return x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-5) * scale + shift
+    return F.layer_norm(x.movedim(1, -1), weight.shape, weight, bias).movedim(-1, 1)
+
+
 class Layer:
     """A case's parameters, and each way to run it. `form` is "plain", "sync" or an activation."""
 
@@ -70,6 +78,9 @@ class Layer:
     def norm(self, library: Any, x: Tensor, **fusion: Any) -> Tensor:
         if self.form == "sync":
             return LoneSyncBatchNorm.apply(x, *self.affine, *self.running, *self.counts)
+        if self.case.op in CHANNEL_NORMS:
+            function = written_out if library is F else library.channel_norm
+            return function(x, *self.affine, rms=self.case.op == "rms", **fusion)
         if self.case.op == "group":
             return library.group_norm(x, self.case.groups, *self.affine, **fusion)
         function = library.batch_norm if self.case.op == "batch" else library.instance_norm
@@ -90,7 +101,7 @@ class Layer:
             return contextlib.nullcontext, torch.compile(
                 self.stock_in_layout, dynamic=False, fullgraph=True
             )
-        if self.activation:
+        if self.activation or self.case.op in CHANNEL_NORMS:
             return contextlib.nullcontext, lambda x: self.norm(
                 normops.functional, x, activation=self.activation
             )

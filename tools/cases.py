@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from normops._planner import layout
 from .memory import arrange
 
 WORKLOADS = Path(__file__).with_name("workloads.json")
+CHANNEL_NORMS = {"channel": "channel_norm", "rms": "channel_norm.rms"}
 ROTATED_BYTES = 300e6  # several times any L2, so that each call reads from memory
 
 
@@ -30,6 +32,10 @@ class Case:
     layout: str = "first"
 
     @property
+    def norm(self) -> str:
+        return CHANNEL_NORMS.get(self.op, f"{self.op}_norm")
+
+    @property
     def channels_last(self) -> bool:
         return self.layout == "last"
 
@@ -43,7 +49,7 @@ class Case:
 
     @property
     def parameter_dtype(self) -> torch.dtype:
-        return self.dtype if self.op == "group" else torch.float32
+        return torch.float32 if self.op in ("batch", "instance") else self.dtype
 
     @property
     def copies(self) -> int:
@@ -58,23 +64,26 @@ class Case:
 
 def add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workloads", type=Path, nargs="+", default=[WORKLOADS], help="case files")
-    parser.add_argument("--op", nargs="+", choices=["group", "batch", "instance"])
+    parser.add_argument("--op", nargs="+", choices=["group", "batch", "instance", *CHANNEL_NORMS])
     parser.add_argument("--case", nargs="+", default=["*"], help="names or globs: 'vae-*/last'")
 
 
-def select(args: argparse.Namespace) -> list[Case]:
-    cases = [
+def read(paths: Iterable[Path]) -> list[Case]:
+    return [
         Case(
             row["name"], row["op"], tuple(row["shape"]), getattr(torch, row["dtype"]),
             row.get("groups"), row.get("training", True), each,
         )
-        for path in args.workloads
+        for path in paths
         for row in json.loads(path.read_text())
         for each in row.get("layouts", ["first", "last"] if len(row["shape"]) > 3 else ["first"])
     ]  # fmt: skip
+
+
+def select(args: argparse.Namespace) -> list[Case]:
     chosen = [
         case
-        for case in cases
+        for case in read(args.workloads)
         if (not args.op or case.op in args.op)
         and any(fnmatch.filter([case.name, case.label], pattern) for pattern in args.case)
     ]

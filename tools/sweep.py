@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from normops._fused.spec import statistics_shape
 from normops._kernels.arguments import Scalars, Tensors
-from normops._planner import layout
+from normops._planner import layout, short_sets
 from normops._planner.plan import problem_of
 from normops._planner.problem import Problem
 from normops._planner.rules import Choice
@@ -35,6 +36,8 @@ def choices(problem: Problem) -> Iterator[Choice]:
     def tiles(sizes: list[tuple[int, int]], lines: list[int]) -> list[Tile]:
         return [Tile(*size, line, window) for size in sizes for line in (lines if last else [128])]
 
+    if short_sets.fits(problem):
+        yield Choice("short_sets", Tile(4, 4))
     if not problem.reduces:
         for tile, steps in itertools.product(tiles([(4, 2), (4, 4)], [512]), [1, 2]):
             yield Choice("three_stage", tile, steps)
@@ -74,11 +77,13 @@ def choices(problem: Problem) -> Iterator[Choice]:
 
 def describe(case: Case, backward: bool) -> Spec:
     """What the overrides ask for on `case`. Its arguments are its inputs, eps and momentum."""
-    norm = Norm.of(f"{case.op}_norm", case.groups or 0, case.training)
+    norm = Norm.of(case.norm, case.groups or 0, case.training)
     x = Signature(case.shape, case.strides, name_of(case.dtype))
     vector = layout.dense(case.shape[1:2], name_of(case.parameter_dtype))
     saved = x.dtype if case.op == "group" and not case.channels_last else "float32"
     statistics = dict.fromkeys(["mean", "rstd"], layout.dense(norm.sets(case.shape), saved))
+    if norm.per_position:  # it has no ATen op
+        statistics = {"mean": layout.dense(statistics_shape(norm, case.shape), saved)}
     running = dict.fromkeys(["running_mean", "running_var"], vector) if norm.pooled else {}
     if backward:
         inputs = Tensors(x=x, dy=x, weight=vector, **(statistics if case.training else running))
@@ -94,6 +99,7 @@ def describe(case: Case, backward: bool) -> Spec:
         outputs,
         returns=("out",),
         scalars=Scalars(Scalar(next(slots)), Scalar(next(slots))),
+        statistics="packed" if norm.per_position else "rounded",
         running="update" if running and case.training and not backward else None,
     )
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ def mean_ratio(rows: list[Row], name: str, part: str = "both", base: str = "floo
 
 def groups_of(rows: list[Row]) -> dict[str, list[Row]]:
     kinds = {"GroupNorm": ["group"], "BatchNorm and InstanceNorm": ["batch", "instance"]}
+    kinds["Channel norms"] = ["channel", "rms"]
     groups = {
         f"{kind}, channels {layout}": [r for r in rows if r["op"] in ops and r["layout"] == layout]
         for kind, ops in kinds.items()
@@ -67,18 +69,22 @@ def _eager(rows: list[Row], names: list[str]) -> str:
 
 
 def models(rows: list[Row]) -> str:
-    steps: dict[str, dict[str, tuple[float, float]]] = {}
+    steps: dict[str, dict[str, tuple[float, ...]]] = {}
     for row in rows:
-        found = {mode: (ms, row["peak_mib"][mode] / 1024) for mode, ms in row["ms"].items()}
+        first = row.get("first_step_s", {})
+        found = {
+            mode: (ms, row["peak_mib"][mode] / 1024, first.get(mode, math.nan))
+            for mode, ms in row["ms"].items()
+        }
         steps.setdefault(row["step"], {}).update(found)
     modes = list(dict.fromkeys(mode for step in steps.values() for mode in step))
 
-    def cell(step: dict[str, tuple[float, float]], mode: str) -> str:
+    def cell(step: dict[str, tuple[float, ...]], mode: str) -> str:
         if mode not in step:
             return ""
-        ms, gib = step[mode]
+        ms, gib, first = step[mode]
         gain = f" ({step[modes[0]][0] / ms:.2f}×)" if mode != modes[0] else ""
-        return f"{ms:.1f} ms{gain}, {gib:.2f} GiB"
+        return f"{ms:.1f} ms{gain}, {gib:.2f} GiB, first in {first:.1f} s"
 
     lines = [[name, *(cell(step, mode) for mode in modes)] for name, step in steps.items()]
     return table(["step", *modes], lines)

@@ -1,8 +1,12 @@
-"""Compile every schedule for a GPU that need not be here: `python -m tests.kernels.offline cuda`."""
+"""Compile every schedule for a GPU that need not be here: `python -m tests.kernels.offline sm_90`.
+
+Files of benchmark cases may follow the chip's name, in place of the cases here.
+"""
 
 import math
 import re
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,18 +15,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from normops._planner.plan import plan
-from normops._planner.problem import Hardware
 from normops._runtime import launcher
-from tools.cases import Case
+from tools.cases import Case, read
 from tools.sweep import describe
 
-TARGETS = {
-    "cuda": (
-        GPUTarget("cuda", 90, 32),
-        Hardware(132, 60 * 2**20, nvidia=True, pdl=True, cluster=8),
-    ),
-    "hip": (GPUTarget("hip", "gfx942", 64), Hardware(304, 4 * 2**20)),
-}
+from ..chips import CHIPS
+
 CASES = [
     Case("resident", "group", (2, 1280, 8, 8), torch.float16, 32),
     Case("uneven", "group", (2, 320, 8, 8), torch.bfloat16, 32, layout="last"),
@@ -32,6 +30,9 @@ CASES = [
     Case("long", "group", (1, 128, 1024, 1024), torch.bfloat16, 32),
     Case("columns", "batch", (256, 512, 7, 7), torch.float32),
     Case("channels last", "batch", (32, 64, 56, 56), torch.float64, layout="last"),
+    Case("many samples", "group", (4096, 320), torch.float16, 1),
+    Case("positions", "channel", (2, 96, 64, 64), torch.bfloat16),
+    Case("positions last", "rms", (2, 96, 64, 64), torch.bfloat16, layout="last"),
 ]
 
 
@@ -107,37 +108,38 @@ def check_ordering(stage, ptx):
         ptx = ptx[found.end() :]
 
 
-def main(backend):
-    target, hardware = TARGETS[backend]
+def check_accesses(config, kernel):
+    """Tiles move 16 bytes at a time, and never between threads."""
+    assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernel.asm["ptx"]), f"narrow: {config}"
+    tile = config.tile
+    across = tile.samples * tile.groups if config.launch.stage == "short_sets" else tile.channels
+    for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]):
+        values = math.prod(map(int, shape.split("x")))
+        assert values < tile.rows * across * tile.span, f"a tile changes layout: {config}"
+
+
+def main(name, *files):
+    hardware, shared_bytes = CHIPS[name]
+    target = GPUTarget("cuda", int(name[3:]), 32) if hardware.nvidia else GPUTarget("hip", name, 64)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     check_unknown_activation(hardware)
-    for case in CASES:
+    for case in read(map(Path, files)) or CASES:
         for config, kernel, types in [
             *kernels(case, False, hardware),
             *kernels(case, True, hardware),
         ]:
             stage, direction = config.launch.stage, "bwd" if config.math.backward else "fwd"
             print(stage)
-            assert kernel.name == f"normops_{case.op}_norm_{direction}_{stage}"
-            if backend != "cuda":
-                continue
-            check_parameters(kernel, types)
-            assert has_only_plain_loops(kernel.asm["ptx"]), config
-            check_ordering(stage, kernel.asm["ptx"])
-            if stage in ("merge", "batch_sum"):
-                continue
-            assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernel.asm["ptx"]), (
-                f"narrow loads: {config}"
-            )
-            tile = config.tile.rows * config.tile.channels * config.tile.span
-            for shape in re.findall(
-                r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]
-            ):
-                assert math.prod(map(int, shape.split("x"))) < tile, (
-                    f"a tile changes layout: {config}"
-                )
+            assert kernel.name == f"normops_{case.norm.partition('.')[0]}_{direction}_{stage}"
+            assert kernel.metadata.shared <= shared_bytes, config
+            if hardware.nvidia:
+                check_parameters(kernel, types)
+                assert has_only_plain_loops(kernel.asm["ptx"]), config
+                check_ordering(stage, kernel.asm["ptx"])
+                if not files and stage not in ("merge", "batch_sum"):
+                    check_accesses(config, kernel)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

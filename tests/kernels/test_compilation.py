@@ -5,14 +5,17 @@ import pytest
 from ..common import output_of
 
 
-@pytest.mark.parametrize(("backend", "more"), [("cuda", {"cluster", "pipelined"}), ("hip", set())])
-def test_every_stage_compiles(backend, more, tmp_path):
+@pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
+def test_every_stage_compiles(chip, tmp_path):
     stages = output_of(
         "-m",
         "tests.kernels.offline",
-        backend,
+        chip,
         TRITON_INTERPRET=None,
         TRITON_STORE_BINARY_ONLY=None,
         TRITON_CACHE_DIR=str(tmp_path),
     )
-    assert set(stages.split()) == {"single", "reduce", "merge", "apply", "batch_sum"} | more
+    portable = {"single", "short_sets", "reduce", "merge", "apply", "batch_sum"}
+    assert set(stages.split()) == portable | (
+        {"cluster", "pipelined"} if chip == "sm_90" else set()
+    )

@@ -13,10 +13,14 @@ from normops._planner.launches import launches_for
 from normops._planner.problem import Hardware, Problem
 from normops._planner.rules import Choice
 from normops._planner.schedule import schedule
+from normops._planner.short_sets import MAX_STEPS
 from normops._planner.tiling import Tile
 
-H200 = Hardware(132, 60 * 2**20, nvidia=True, pdl=True, cluster=8)
-DEVICES = [H200, dataclasses.replace(H200, cluster=1), Hardware(4, 2**20, nvidia=True), Hardware()]
+from ..chips import CHIPS
+
+H200 = CHIPS["sm_90"][0]
+DEVICES = [hardware for hardware, _ in CHIPS.values()]
+DEVICES += [dataclasses.replace(H200, cluster=1), Hardware(4, 2**20, nvidia=True), Hardware()]
 
 seeded = settings(max_examples=400, derandomize=True, database=None, deadline=None)
 
@@ -47,6 +51,22 @@ def problems(draw, ops=("group", "batch", "instance")):
         draw(st.sampled_from(ops)), samples, groups * width, positions, draw(st.booleans()), groups,
         draw(st.sampled_from([2, 4, 8])), draw(st.booleans()),
     )  # fmt: skip
+
+
+@st.composite
+def short_problems(draw):
+    """Many small samples, or the positions of a channel norm in either layout."""
+
+    def size(bits):
+        return draw(st.integers(1, 2 ** draw(st.integers(0, bits))))
+
+    samples, itemsize, backward = size(24), draw(st.sampled_from([2, 4, 8])), draw(st.booleans())
+    if draw(st.booleans()):
+        rows, positions = size(13) + 1, size(24)
+        samples = max(min(samples, 2**34 // (rows * positions)), 1)
+        return Problem(samples, rows, positions, 1, 1, itemsize, False, backward, channel_rows=True)
+    groups, width, last = size(3), size(7), draw(st.booleans())
+    return describe("group", samples, groups * width, size(2), last, groups, itemsize, backward)
 
 
 def test_snapshots():
@@ -103,7 +123,34 @@ def test_jobs_cover_the_problem_within_32_bits(problem, hardware):
 
 
 @seeded
-@given(problems(["group", "instance"]), st.sampled_from(DEVICES))
+@given(short_problems(), st.sampled_from(DEVICES))
+def test_short_sets_are_covered_with_little_scratch(problem, hardware):
+    planned = launches_of(problem, hardware, Choice("short_sets", Tile(4, 4)))
+    config, grid, size, _ = planned.launches[0]
+    tile, steps = config.tile, -(-size.tiles // grid)
+    assert config.launch.stage == "short_sets"
+    assert tile.rows >= problem.rows
+    assert tile.span >= problem.width * problem.span
+    assert tile.groups * size.blocks >= problem.groups
+    assert tile.samples * (size.tiles // size.blocks) >= problem.samples
+    assert steps <= (MAX_STEPS if tile.loops else 1)
+    assert problem.channel_rows or grid % size.blocks == 0  # a program keeps its weights
+    assert 0 < grid <= size.tiles + size.blocks < 2**31
+    allowed = problem.samples * problem.sample_bytes / 10 + 2**20
+    assert planned.scratch * max(problem.itemsize, 4) <= allowed
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(16, 4), (1280, 1)])
+def test_no_program_goes_through_all_the_samples(channels, groups):
+    for samples in (10**4, 10**5, 10**6, 10**7):
+        problem = describe("group", samples, channels, 1, False, groups, 4, backward=True)
+        first, batch_sum = launches_of(problem).launches
+        assert first.sizes.tiles <= MAX_STEPS * first.grid
+        assert batch_sum.sizes.samples * batch_sum.sizes.terms <= max(samples / 32, 1024)
+
+
+@seeded
+@given(problems(["group", "instance"]) | short_problems(), st.sampled_from(DEVICES))
 def test_forward_kernels_do_not_depend_on_the_batch(problem, hardware):
     """So a sample's sums run in the same order, and give the same bits, in any batch."""
     together = dataclasses.replace(problem, backward=False)
@@ -114,9 +161,11 @@ def test_forward_kernels_do_not_depend_on_the_batch(problem, hardware):
 
 
 @seeded
-@given(problems(), st.sampled_from([None, Choice("pipelined", Tile(1, 1))]))
-def test_a_pipelined_program_waits_only_for_earlier_tickets(problem, choice):
-    launch = launches_of(problem, H200, choice).launches[0]
+@given(
+    problems(), st.sampled_from(DEVICES), st.sampled_from([None, Choice("pipelined", Tile(1, 1))])
+)
+def test_a_pipelined_program_waits_only_for_earlier_tickets(problem, hardware, choice):
+    launch = launches_of(problem, hardware, choice).launches[0]
     if launch.config.launch.stage != "pipelined":
         return
     size, chunks = launch.sizes, launch.sizes.row_chunks * launch.sizes.span_chunks
@@ -183,7 +232,7 @@ def test_scratch_is_small(problem, hardware):
 def test_scratch_grows_no_faster_than_the_input(problem, size):
     if getattr(problem, size) == 1 and (size != "samples" or problem.pooled):
         return  # growing it would change the layout or the norm
-    if schedule(problem, H200).name in ("single", "cluster"):
+    if schedule(problem, H200).name in ("single", "cluster", "short_sets"):
         return  # they need next to none
     larger = dataclasses.replace(problem, **{size: 10 * getattr(problem, size)})
     assert launches_of(larger).scratch <= 11 * launches_of(problem).scratch + 2**18
