@@ -96,7 +96,13 @@ def test_enabling_does_not_warn():
 
 
 def test_stats_is_a_snapshot():
-    assert list(normops.stats()) == ["group_norm", "batch_norm", "instance_norm", "sync_batch_norm"]
+    assert list(normops.stats()) == [
+        "group_norm",
+        "batch_norm",
+        "instance_norm",
+        "sync_batch_norm",
+        "channel_norm",
+    ]
     with enabled():
         before = normops.stats()
         layer("group")(randn(0, 4, 2, 2))
@@ -117,7 +123,7 @@ def test_wrong_arguments_raise_and_change_nothing():
     assert_expected_inline(
         "\n".join(messages),
         """\
-ValueError: unknown op 'layer_norm': choose from group_norm, batch_norm, instance_norm, sync_batch_norm
+ValueError: unknown op 'layer_norm': choose from group_norm, batch_norm, instance_norm, sync_batch_norm, channel_norm
 ValueError: device must be 'cuda', 'cpu' or the name of the PrivateUse1 backend, not 'gpu'
 TypeError: keep_layout must be True or False, not 'yes'""",
     )

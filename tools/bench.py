@@ -55,7 +55,7 @@ class LoneSyncBatchNorm(torch.autograd.Function):
         )
 
 
-def written_out(x: Tensor, weight: Tensor, bias: Tensor, rms: bool) -> Tensor:
+def written_out(x: Tensor, weight: Tensor, bias: Tensor, *, rms: bool) -> Tensor:
     """A channel norm, as diffusers' decoders and ConvNeXt have it."""
     if rms:
         scale, shift = (reference.along_channels(each, x) for each in (weight, bias))
