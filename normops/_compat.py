@@ -4,7 +4,8 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -187,6 +188,39 @@ def settings_for_eager_graphs() -> Any:
         optimize_ddp=False,  # an eager backward overlaps with communication as it is
         suppress_errors=False,
     )
+
+
+@contextlib.contextmanager
+def faithful_tracing() -> Iterator[None]:
+    """In this context and thread, Dynamo fails where its code would not do what Python does.
+
+    It would trace past `functools.lru_cache`, and freeze the draws of a `random.Random`.
+    """
+    from unittest import mock
+
+    from torch._dynamo.variables.functions import WrapperUserFunctionVariable as Wrapper
+    from torch._dynamo.variables.misc import RandomVariable
+
+    call, create, thread = Wrapper.call_function, RandomVariable.__init__, threading.get_ident()
+
+    def call_unless_cached(self: Any, *args: Any) -> Any:
+        result = call(self, *args)
+        if hasattr(self.wrapper_obj, "cache_info") and threading.get_ident() == thread:
+            constant = result.as_python_constant() if result.is_python_constant() else []
+            if not isinstance(constant, Hashable):  # an immutable one may as well be made anew
+                raise NotImplementedError(f"{self.wrapper_obj.__name__} caches its result")
+        return result
+
+    def create_elsewhere(*args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() == thread:
+            raise NotImplementedError("it draws from a random.Random")
+        create(*args, **kwargs)
+
+    with (
+        mock.patch.object(Wrapper, "call_function", call_unless_cached),
+        mock.patch.object(RandomVariable, "__init__", create_elsewhere),
+    ):
+        yield
 
 
 def storage_id(tensor: Tensor) -> int:

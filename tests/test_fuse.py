@@ -1,6 +1,7 @@
 """`fuse(model)`: the model stays the model, and whatever cannot be fused runs as it did."""
 
 import copy
+import functools
 import gc
 import io
 import pickle
@@ -275,6 +276,27 @@ def test_children_are_fused_where_their_parent_cannot_be(body, capsys):
     (op, reason), *rest = outcomes(report)
     assert (op, reason.partition(":")[0]) == ("Net", "runs its own code")
     assert [outcome for _, outcome in rest] == ["fused: norm + add + relu"] * 2
+
+
+@pytest.mark.parametrize(("make", "whole"), [(lambda: [randn(1)], False), (lambda: (2.0,), True)])
+def test_a_cached_result_is_made_once(make, whole):
+    cached = functools.cache(lambda: make())
+    stock, ours = pair(lambda m, x: m.second(m.first(x)) * cached()[0])
+    agree(stock, ours)
+    assert (traces(ours), forward_calls()) == (whole, 2)
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda m: m.rng.random(), lambda m: random.sample(range(9), 1)[0]]
+)
+def test_pythons_random_numbers_are_drawn_anew(draw):
+    models, x, results = pair(lambda m, x: m.first(x) * draw(m)), sample(), []
+    for model in models:
+        random.seed(0)
+        model.rng = random.Random(0)
+        results.append([model(x) for _ in range(4)])
+    torch.testing.assert_close(*results)
+    assert forward_calls() == 4
 
 
 def test_python_state_changes_once_a_call():

@@ -165,17 +165,24 @@ def run(function: Any, seed: int, device: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _sturdy_stock() -> Iterator[None]:
-    """Stock's CPU GroupNorm crashes in backward on channels-last input that needs no gradient."""
-    op = torch.ops.aten.native_group_norm_backward.default
-    stock, library = torch.library.get_kernel(op, "CPU"), torch.library.Library("aten", "IMPL")
+    """Step around two faults in stock's backward on the CPU."""
+    aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
+    ops = aten.native_group_norm_backward.default, aten.native_batch_norm_backward.default
+    group, batch = (torch.library.get_kernel(op, "CPU") for op in ops)
 
     def with_dx(keyset: Any, *args: Any) -> Any:
-        dx, *others = stock.call_boxed(keyset, *args[:-1], [True, *args[-1][1:]])
+        """GroupNorm crashes on channels-last input that needs no gradient."""
+        dx, *others = group.call_boxed(keyset, *args[:-1], [True, *args[-1][1:]])
         return dx if args[-1][0] else None, *others
+
+    def with_contiguous_dy(keyset: Any, dy: Tensor, *args: Any) -> Any:
+        """InstanceNorm misreads the channels-last gradient of a single sample."""
+        return batch.call_boxed(keyset, dy.clone(memory_format=torch.contiguous_format), *args)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        library.impl(op, with_dx, "CPU", with_keyset=True)
+        for op, kernel in zip(ops, (with_dx, with_contiguous_dy), strict=True):
+            library.impl(op, kernel, "CPU", with_keyset=True)
     try:
         yield
     finally:

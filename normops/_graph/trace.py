@@ -62,7 +62,11 @@ class Trace:
 
         state = random.getstate()  # Dynamo's code draws its numbers before it calls the graph
         try:
-            with _compat.settings_for_eager_graphs(), warnings.catch_warnings():
+            with (
+                _compat.settings_for_eager_graphs(),
+                _compat.faithful_tracing(),
+                warnings.catch_warnings(),
+            ):
                 warnings.simplefilter("ignore")
                 return torch.compile(self.entry, backend=backend, fullgraph=True)(
                     module, args, kwargs
