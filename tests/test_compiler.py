@@ -305,6 +305,19 @@ def test_channels_last_is_kept_only_where_no_consumer_can_tell():
     assert {user.target for user in fused.users} == {torch.conv2d, "contiguous"}
 
 
+def test_a_norm_that_copies_its_input_gets_stocks_layout():
+    """The caller could write to y, so the second norm saves a copy."""
+
+    def function(x, residual):
+        y = residual + F.instance_norm(x)
+        return y, F.group_norm(y, 2)
+
+    inputs = randn(2, 4, 3, 2, dtype=F64, grad=True), sample(2, 4, 3, 2)
+    ours, found = rewritten(function, *inputs)
+    torch.testing.assert_close(ours, function(*inputs), check_stride=True)
+    assert found == ["instance+add", "group"]
+
+
 # Plain torch.compile
 
 

@@ -473,6 +473,18 @@ def test_it_saves_no_more_than_stock():
     assert forward_calls() == 1
 
 
+def test_a_norm_that_copies_its_input_gets_stocks_layout():
+    """The caller could write to y, so the second norm saves a copy."""
+
+    def body(m, x):
+        y = F.silu(F.layer_norm(x.permute(0, 2, 3, 1), (4,)).permute(0, 3, 1, 2))
+        return y, y * (y.square().mean(1, True) + 0.1).rsqrt()
+
+    (stock, ours), x = pair(body), sample().contiguous()
+    torch.testing.assert_close(ours(x), stock(x), check_stride=True)
+    assert forward_calls() == 2
+
+
 def test_double_backward():
     results, x = [], sample()
     for model in pair():

@@ -101,8 +101,13 @@ def source(rng: random.Random, norms: list[str]) -> str:
         lines.append(f"    {region}{code}")
         return names[-1]
 
+    last, results = None, set()
     for _ in range(rng.randint(1, 3)):
-        last = emit(norms, emit(OTHERS) if rng.random() < 0.5 else None)
+        if last and rng.random() < 0.4:  # one fused op feeds the next, and perhaps the caller too
+            results.update([last] * rng.randint(0, 1))
+        else:
+            last = emit(OTHERS) if rng.random() < 0.5 else None
+        last = emit(norms, last)
         for templates, chance in ((ADDS, 0.5), (ACTIVATIONS, 0.7), (OTHERS, 0.7), (OTHERS, 0.3)):
             if rng.random() < 0.15:
                 emit(rng.choice([WRITES, OTHERS]))
@@ -114,7 +119,7 @@ def source(rng: random.Random, norms: list[str]) -> str:
             emit(WRITES)
     if rng.random() < 0.04:
         emit(TRANSFORMS)
-    results = {names[-1], *rng.sample(names, rng.randint(0, 2))}
+    results |= {names[-1], *rng.sample(names, rng.randint(0, 2))}
     return "\n".join([*lines, f"    return {', '.join(sorted(results))},"])
 
 
@@ -215,7 +220,7 @@ def check(seed: int, device: str, mode: str = "compile") -> bool:
         )
 
     def fused(*inputs: Tensor) -> Any:
-        model = normops.fuse(Program(scope["program"]))
+        model = normops.fuse(Program(scope["program"]), keep_dtype=seed % 8 == 1)
         normops.reset_stats()
         outputs = model(*inputs)
         matches.extend(each for each in normops.stats().values() if each.forward)

@@ -23,16 +23,18 @@ def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None
     copies = {found.nodes[0]: _needs_copy(found, effects) for found in matches}
 
     fused: dict[Node, Node] = {}  # for each node of a match
+    readers: dict[Node, list[Node]] = {}  # the same, with the copies and casts of its inputs
     for found in sorted(matches, key=lambda found: effects.position[found.nodes[-1]]):
         last = found.nodes[-1]
         tensors = {name: fused.get(t, t) for name, t in found.tensors._asdict().items()}
-        node = _replace(found, tensors, dtypes.get(last, value(last).dtype), copies[found.nodes[0]])
-        fused |= dict.fromkeys([*found.inner, *found.nodes], node)
+        new = _replace(found, tensors, dtypes.get(last, value(last).dtype), copies[found.nodes[0]])
+        fused |= dict.fromkeys([*found.inner, *found.nodes], new[-1])
+        readers |= dict.fromkeys([*found.inner, *found.nodes], new)
     for node in widenings | relayouts:
         widened, relaid = widenings.get(node, []), relayouts.get(node, [])
-        users = defaultdict(list)
+        users = defaultdict[tuple[bool, bool], list[Node]](list)
         for user in dict.fromkeys(widened + relaid):
-            users[user in widened, user in relaid].append(fused.get(user, user))
+            users[user in widened, user in relaid] += readers.get(user, [user])
         for needs, alike in users.items():
             restored = _restore(current := fused.get(node, node), *needs)
             for user in alike:
@@ -90,14 +92,18 @@ def _restore(node: Node, dtype: bool, layout: bool) -> Node:
     return _insert(node.next, node, method, node, **options)
 
 
-def _replace(found: Match, tensors: dict[str, Any], dtype: torch.dtype, copied: set[str]) -> Node:
-    last, x = found.nodes[-1], tensors["x"]
+def _replace(
+    found: Match, tensors: dict[str, Any], dtype: torch.dtype, copied: set[str]
+) -> list[Node]:
+    """Returns the nodes that prepare the fused op's arguments, and then that op."""
+    last, x, changes = found.nodes[-1], tensors["x"], []
     for node in found.nodes:
         for user in list(filter(asks_for_shape, node.users)):
             user.replace_input_with(node, x)
 
     def change(name: str, *call: Any) -> None:
         tensors[name] = _insert(last, tensors[name], call[0], tensors[name], *call[1:])
+        changes.append(tensors[name])
 
     for name in ARGUMENTS[1:-1]:
         if tensors[name] and value(tensors[name]).dim() > 1:
@@ -120,4 +126,4 @@ def _replace(found: Match, tensors: dict[str, Any], dtype: torch.dtype, copied: 
     for node in reversed([*found.spelling, *found.nodes]):
         if not node.users:  # a vector may serve others too
             node.graph.erase_node(node)
-    return fused
+    return [*changes, fused]
