@@ -100,6 +100,12 @@ def test_one_channel_and_no_samples():
     assert usage() == {"channel": (1, 0, {"empty": 1})}
 
 
+@pytest.mark.parametrize("dtype", [F32, F64])
+def test_one_channel_has_no_gradient(dtype):
+    """Compiled, a fused multiply-add would leave its rounding there."""
+    assert not trial("channel", (3, 1, 200), dtype=dtype).check(DEVICE)["dx"].any()
+
+
 @each_layout
 def test_16_bit_accumulation(layout):
     shape = (64, 4, 32, 32)
