@@ -39,6 +39,10 @@ def draw(rng: random.Random, most_values: int) -> Trial:
     sides[-1] += 2 if rng.random() < 0.5 else -sides[-1] % 8
     if rng.random() < 0.25:  # planes that end close to a tile's edge
         sides = [*[1] * (rank - 1), max(2 ** round(math.log2(positions)) + rng.randint(-7, 7), 4)]
+    many = rng.random() < 0.1  # very many small samples, which only the planner's choice suits
+    if many:
+        sides = [2, rng.randint(2, 4)]
+        samples = rng.randint(2, max(most_values // (groups * width * math.prod(sides)), 2))
     route = "functional" if over_channels else rng.choice(["default", "keep_layout", "functional"])
     fused = route == "functional"
     layouts = ["first", "last"] * 4 + [layout for layout in LAYOUTS if layout != "expanded"]
@@ -87,7 +91,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         activation=rng.choice([None, *ACTIVATIONS]) if fused else None,
         residual=rng.choice([None, None, layout, "first"]) if fused else None,
         mean=rng.choice([0.0, 3.0, 100.0]),
-        choice=choice if rng.random() < 0.6 and not over_channels else None,
+        choice=choice if rng.random() < 0.6 and not (over_channels or many) else None,
         seed=rng.getrandbits(31),
     )
 
