@@ -2,9 +2,10 @@
 
 import pytest
 
-from ..common import output_of
+from ..common import NATIVE, output_of
 
 
+@pytest.mark.skipif(not NATIVE, reason="no executor takes part, so one run is enough")
 @pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
 def test_every_stage_compiles(chip, tmp_path):
     stages = output_of(
