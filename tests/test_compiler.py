@@ -289,6 +289,25 @@ def test_the_caller_may_change_what_stock_does_not_save():
     assert found == ["instance+silu"]
 
 
+@pytest.mark.parametrize("norm", ["group", "batch", "instance"])
+@pytest.mark.parametrize("add", ["add", "add_"])
+def test_the_caller_may_change_the_inputs_of_a_norm_that_needs_no_gradient(norm, add):
+    def function(x, weight, residual):
+        arguments = {"group": [2], "batch": [None, None], "instance": [None, None]}[norm]
+        training = {"training": True} if norm == "batch" else {}
+        y = getattr(F, f"{norm}_norm")(x, *arguments, weight, **training)
+        return F.silu(getattr(y, add)(residual.sin()))
+
+    x, weight = randn(2, 4, 6, dtype=F64), randn(4, dtype=F64)
+    residual = randn(2, 4, 6, dtype=F64, grad=True)
+    expected = torch.autograd.grad(function(x, weight, residual).sum(), residual)
+    y, found = rewritten(function, x, weight, residual)
+    x.zero_()
+    weight.zero_()
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), residual), expected)
+    assert found == [f"{norm}+add+silu"]
+
+
 def test_channels_last_is_kept_only_where_no_consumer_can_tell():
     module = Block(lambda m, x: (m.conv(y := F.silu(m.inorm(x.sin()))), y.view(2, -1)))
     graphs, x = [], sample(2, 4, 3, 2)

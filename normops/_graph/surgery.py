@@ -57,7 +57,12 @@ def _needs_copy(found: Match, effects: Effects) -> set[str]:
     if not last.requires_grad:
         return set()
     x = value(tensors.x)
-    as_given = first.requires_grad and first.dtype == x.dtype and not found.spelling
+    # A fake tensor also shows the gradient that a later in-place op makes it need.
+    differentiated = any(
+        node and value(node).requires_grad and not effects.is_written([node], found.nodes[0])
+        for node in (tensors.x, tensors.weight, tensors.bias)
+    )
+    as_given = differentiated and first.dtype == x.dtype and not found.spelling
     unsaved = {
         "x": "x" in _saves(found)
         and not (as_given and (found.norm == "batch_norm" or x.is_contiguous())),
