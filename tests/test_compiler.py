@@ -88,6 +88,10 @@ def switches_grad_mode(m, x):
     return y * x
 
 
+def embedding(x):
+    return x.sin().mean((2, 3), keepdim=True)
+
+
 def used_twice(m, x):
     y = m.gn(x)
     return F.relu(y) * y
@@ -129,18 +133,29 @@ CASES = {
     "input changes": (changes_the_input_first, []),
     "residual changes": (changes_the_residual_first, ["group+add"]),
     "output changes": (changes_the_output_afterwards, ["group+silu"]),
+    "convolution's bias": (lambda m, x: F.silu(m.bn(m.conv(x))), ["batch+shift+silu"]),
+    "time embedding": (lambda m, x: m.gn(m.conv(x) + embedding(x)), ["group+shift"]),
+    "shift by sample, statistics of the batch": (
+        lambda m, x: m.bn(2 * x + embedding(x)),
+        ["batch"],
+    ),
+    "shared convolution": (lambda m, x: m.gn(h := m.conv(x)) + h, ["group+add"]),
+    "unbatched convolution": (lambda m, x: F.group_norm(m.conv(x[0]), 3), ["group"]),
+    "the caller's shifted input": (lambda m, x: m.gn(x + embedding(x)), ["group"]),
+    "scale and shift": (
+        lambda m, x: F.silu(m.gn(x) * (1 + embedding(x)) + embedding(x.exp())),
+        ["group+scale+silu"],
+    ),
+    "AdaIN": (lambda m, x: embedding(x) * F.instance_norm(x), ["instance+scale"]),
+    "prelu": (lambda m, x: F.prelu(m.bn(x) + x.sin(), m.gn.weight), ["batch+add+prelu"]),
+    "one slope": (lambda m, x: F.prelu(m.inorm(x), m.gn.weight[:1]), ["instance+prelu"]),
 }
 
 
 def recording(found):
     def compiler(module, example_inputs):
         for match in rewrite(module):
-            parts = (
-                match.norm.removesuffix("_norm"),
-                match.tensors.residual and "add",
-                match.activation,
-            )
-            found.append("+".join(filter(None, parts)))
+            found.append("+".join([match.norm.removesuffix("_norm"), *match.parts]))
         return module
 
     return compiler

@@ -80,7 +80,31 @@ def test_no_pre_activation_tensor_is_saved():
 
 
 @each_op
-@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_relu_behind_a_residual_saves_a_bit_for_each_value(op, layout):
+    x, residual = (arrange(randn(2, 16, 4, 8, dtype=torch.float16), layout) for _ in range(2))
+    with enabled():
+        _, saved = saved_by(fused(op, "relu"), x.requires_grad_(), None, None, residual)
+    assert [t.nbytes for t in saved if t.dtype != torch.float32] == [x.nbytes, x.numel() // 8]
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_the_bit_mask_outlasts_hooks_that_change_strides_and_writes_to_the_output(layout):
+    def stock(x, weight, bias, residual):
+        return F.relu(F.group_norm(x, 2, weight, bias) + residual) * 2
+
+    def swap(t):
+        return arrange(t, "first" if layout == "last" else "last") if t.dim() == 4 else t
+
+    inputs = leaves(layout)
+    with enabled(), torch.autograd.graph.saved_tensors_hooks(swap, lambda t: t):
+        ours = with_gradients(lambda *args: fused("group", "relu")(*args).mul_(2), inputs)
+    torch.testing.assert_close(ours, with_gradients(stock, inputs))
+    assert usage() == {"group": (1, 1, {})}
+
+
+@each_op
+@pytest.mark.parametrize("activation", [None, "silu", "relu"])
 def test_double_backward(op, activation):
     def block(x, weight, bias, _):
         return fused(op, activation)(x.square(), weight, bias, x)  # the residual feeds the input
@@ -155,13 +179,15 @@ def test_fullgraph_compile(op, backend, training):
 def test_opcheck(op, layout):
     x, weight, bias, residual = leaves(layout, torch.float32)
     name, groups = f"{op}_norm", 2 * (op == "group")
-    tensors = x, weight, bias, None, None, residual
+    tensors = x, weight, bias, None, None, residual, None, None
     args = *tensors, name, groups, not groups, 1e-5, "silu", 0.0, None, "x"
     torch.library.opcheck(schemas.forward, args)
-    tensors = randn(*x.shape), x, None, weight, bias, residual, schemas.forward(*args)[1]
-    layer = 0.0, name, groups, True, "silu", False, "float32"
+    tensors = randn(*x.shape), x, None, weight, bias, residual, None, None, None
+    tensors += (schemas.forward(*args)[1],)
+    layer = 0.0, name, groups, True, "silu", False, "float32", "float32"
+    wanted = True, False, True, True, False, False
     detached = [t if t is None else t.detach() for t in tensors]
-    torch.library.opcheck(schemas.backward, (*detached, *layer, True, False, True, True))
+    torch.library.opcheck(schemas.backward, (*detached, *layer, *wanted))
     assert min(usage()[op][:2]) > 0
 
 

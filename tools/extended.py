@@ -46,6 +46,8 @@ def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> di
     t = {name: v.detach().cpu().numpy().astype(np.longdouble) for name, v in tensors.items()}
     samples, channels = trial.shape[:2]
     x, dy = (t[name].reshape(samples, channels, -1) for name in ("x", "dy"))
+    if "shift" in t:  # rounded, as it is in stock
+        x = (x + t["shift"].reshape(-1, channels, 1)).astype(np.float64).astype(np.longdouble)
 
     def mean(values: Any) -> Any:
         if trial.op in ("channel", "rms"):
@@ -64,7 +66,7 @@ def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> di
     standard = centred * rstd
     z = standard * weight + vector("bias")
     z += t["residual"].reshape(x.shape) if "residual" in t else 0
-    gate, slope = _gate(z, trial.activation, negative_slope)
+    gate, slope = _gate(z, trial.activation, vector("prelu", negative_slope))
     dz = dy * (gate + z * slope)
     dx = dz * weight
     if trial.training:
@@ -74,5 +76,6 @@ def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> di
     found = {name: values.reshape(trial.shape) for name, values in full.items()}
     axes = 2 if trial.parameters == "per_sample" else (0, 2)
     found |= {"dweight": (dz * standard).sum(axes), "dbias": dz.sum(axes)}
+    found["dprelu"] = (dy * z * (z <= 0)).sum((0, 2))
     device = tensors["x"].device
     return {name: torch.tensor(v.astype(np.float64), device=device) for name, v in found.items()}

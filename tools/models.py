@@ -41,6 +41,7 @@ STEPS = {
     "dynunet/first": Step(networks.dynunet, (2, 4, 128, 128, 128), FP16),
     "dynunet/last": Step(networks.dynunet, (2, 4, 128, 128, 128), FP16, True),
     "segresnet/first": Step(networks.segresnet, (1, 4, 224, 224, 144), FP16),
+    "monai-unet/last": Step(networks.monai_unet, (2, 4, 128, 128, 128), FP16, True),
     "resnet50-gn/first": Step(functools.partial(networks.resnet50, 32), (128, 3, 224, 224), BF16),
     "resnet50-gn/last": Step(
         functools.partial(networks.resnet50, 32), (128, 3, 224, 224), BF16, True
@@ -49,6 +50,7 @@ STEPS = {
     "resnet50-bf16/last": Step(networks.resnet50, (256, 3, 224, 224), BF16, True),
     "resnet50-fp16/last": Step(networks.resnet50, (256, 3, 224, 224), FP16, True),
     "sd-unet-train/last": Step(networks.DiffusionUNet, (16, 4, 64, 64), BF16, True),
+    "adm-unet-train/last": Step(networks.AdmUNet, (32, 3, 128, 128), BF16, True),
     "sd-unet-infer-b2/first": Step(networks.DiffusionUNet, (2, 4, 64, 64), FP16, False, False),
     "resnet50-b16/first": Step(networks.resnet50, (16, 3, 224, 224), FP16),
     "frozen-backbone/last": Step(networks.frozen_backbone, (8, 3, 800, 1216), FP16, True),

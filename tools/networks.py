@@ -46,6 +46,33 @@ class DiffusionUNet(nn.Module):
         return self.unet(x, self.time, self.prompt.expand(len(x), -1, -1)).sample
 
 
+class AdmUNet(nn.Module):
+    """The time embedding scales and shifts each block's second norm."""
+
+    def __init__(self) -> None:
+        from diffusers import UNet2DModel
+
+        super().__init__()
+        self.unet: Any = UNet2DModel(
+            block_out_channels=(128, 256, 384, 512),
+            down_block_types=("DownBlock2D",) * 3 + ("AttnDownBlock2D",),
+            up_block_types=("AttnUpBlock2D",) + ("UpBlock2D",) * 3,
+            attention_head_dim=64,
+            resnet_time_scale_shift="scale_shift",
+        )
+        self.time = nn.Buffer(torch.tensor([500]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.unet(x, self.time).sample
+
+
+def monai_unet() -> nn.Module:
+    """With InstanceNorm and PReLU."""
+    from monai.networks.nets import UNet
+
+    return UNet(3, 4, 3, (32, 64, 128, 256), (1, 2, 2), num_res_units=2)
+
+
 def dynunet() -> nn.Module:
     from monai.networks.nets import DynUNet
 

@@ -50,6 +50,17 @@ SPELLED = [
     "F.layer_norm({a}.permute(0, 2, 3, 1), (4,), weight, bias, 0.1).permute(0, 3, 1, 2)",
     "F.rms_norm({a}.transpose(1, 3), (4,), weight, 0.1).transpose(3, 1)",
 ]
+# In these, v has a value for each channel, or for each channel of each sample.
+VECTORS = [
+    "bias[:, None, None]", "weight.view(1, -1, 1, 1)", "{b}.mean((2, 3), True)",
+    "{b}[:, :, :1, :1]", "(1 + {b}[:, :, -1:, -1:].sin())", "mean.view(-1, 1, 1)",
+    "{b}[:, :1, :1, :1]",
+]  # fmt: skip
+SHIFTS = [
+    "F.conv2d({a}, kernel, bias)", "F.conv2d({a}, bias=weight, weight=kernel) + {v}", "{a} + {v}",
+    "torch.add({v}, {a})", "F.conv_transpose2d({a}, kernel, mean)", "({a} * 2).add_({v})",
+]  # fmt: skip
+SCALES = ["{a} * {v}", "{v} * {a} + {v}", "{a} + {v}", "{a}.mul_({v})", "({a} + {v}) * {v}"]
 ADDS = [
     "{a} + {b}", "{b} + {a}", "{a}.add_({b})", "torch.add(input={b}, other={a})", "{b}.add_({a})",
     "torch.add({a}, {b}, alpha=2)", "{a} + {b}[:1]", "{a} + {a}", "{a} + {b}.detach()",
@@ -59,7 +70,7 @@ ACTIVATIONS = [
     "F.silu({a})", "F.silu(input={a}, inplace=True)", "F.relu({a}, True)", "{a}.relu_()",
     "torch.relu({a})", "F.leaky_relu({a}, negative_slope=0.3)", "F.gelu({a})", "F.mish({a})",
     "F.gelu({a}, approximate='tanh')", "F.hardtanh({a}, 0.0, 6.0)", "F.relu6({a})",
-    "F.dropout({a}, 0.0)",
+    "F.dropout({a}, 0.0)", "F.prelu({a}, weight)", "torch.prelu({a}, bias[:1])",
 ]  # fmt: skip
 OTHERS = [
     "F.conv2d({a}, kernel)", "F.conv2d(input={a}, weight=kernel)", "{a} * {b}", "{a}.sin()",
@@ -93,9 +104,10 @@ def source(rng: random.Random, norms: list[str]) -> str:
     lines, names = ["def program(x, y, weight, bias, mean, var, kernel):"], ["x", "y"]
 
     def emit(templates: list[str], a: str | None = None) -> str:
-        code = rng.choice(templates).format(a=a or rng.choice(names), b=rng.choice(names))
+        code = rng.choice(templates).replace("{v}", rng.choice(VECTORS))
+        code = code.format(a=a or rng.choice(names), b=rng.choice(names))
         if templates is not WRITES:
-            names.append(f"t{len(names)}")
+            names.append(f"t{len(lines)}")
             code = f"{names[-1]} = {code}"
         region = f"with {rng.choice(REGIONS)}: " if rng.random() < 0.08 else ""
         lines.append(f"    {region}{code}")
@@ -107,8 +119,15 @@ def source(rng: random.Random, norms: list[str]) -> str:
             results.update([last] * rng.randint(0, 1))
         else:
             last = emit(OTHERS) if rng.random() < 0.5 else None
+        if rng.random() < 0.4:
+            last = emit(SHIFTS, last)
+            if rng.random() < 0.15:
+                emit(WRITES)
+            if rng.random() < 0.8:  # or else later lines may share it
+                names.remove(last)
         last = emit(norms, last)
-        for templates, chance in ((ADDS, 0.5), (ACTIVATIONS, 0.7), (OTHERS, 0.7), (OTHERS, 0.3)):
+        after = (SCALES, 0.25), (ADDS, 0.5), (ACTIVATIONS, 0.7), (OTHERS, 0.7), (OTHERS, 0.3)
+        for templates, chance in after:
             if rng.random() < 0.15:
                 emit(rng.choice([WRITES, OTHERS]))
             if rng.random() < chance:

@@ -25,6 +25,9 @@ class _Broadcast(torch.autograd.Function):
         return coarse.sum(ctx.dims) + (terms - coarse).sum(ctx.dims), None
 
 
+broadcast = _Broadcast.apply
+
+
 def as_sets(op: str, x: Tensor, groups: int | None) -> Tensor:
     """(samples, sets, values), with one sample for BatchNorm."""
     if op == "batch":
@@ -63,8 +66,8 @@ def norm(
     else:
         z = standardize(op, x, groups, eps)
     if weight is not None:
-        z = z * _Broadcast.apply(weight.double(), x)
-    return z if bias is None else z + _Broadcast.apply(bias.double(), x)
+        z = z * broadcast(weight.double(), x)
+    return z if bias is None else z + broadcast(bias.double(), x)
 
 
 def running_statistics(

@@ -12,6 +12,7 @@ import random
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 
@@ -73,7 +74,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
             and max(sides) > 8
         ):
             sides[sides.index(max(sides))] //= 2
-    return Trial(
+    trial = Trial(
         op,
         (samples, groups * width, *sides),
         groups if op == "group" else None,
@@ -94,6 +95,21 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         choice=choice if rng.random() < 0.6 and not (over_channels or many) else None,
         seed=rng.getrandbits(31),
     )
+    return _with_general_form(trial, rng) if fused else trial
+
+
+def _with_general_form(trial: Trial, rng: random.Random) -> Trial:
+    """Add what only rewritten graphs ask for, or what saves a bit mask."""
+    changes: dict[str, Any] = {}
+    if rng.random() < 0.2:
+        changes = {"activation": rng.choice(["relu", "leaky_relu"]), "residual": trial.layout}
+    elif trial.parameters != "per_sample" and rng.random() < 0.4:
+        by_sample = trial.op in ("group", "instance") and trial.training
+        changes = {"shift": rng.choice([None, "shared", "per_sample" if by_sample else "shared"])}
+        changes["input_gradient"] = True  # which the shift's is judged by
+        if trial.op not in ("channel", "rms") and rng.random() < 0.5:
+            changes |= {"activation": "leaky_relu", "prelu": True}
+    return dataclasses.replace(trial, **changes)
 
 
 def trials(rng: random.Random, most_values: int, kin: int) -> Iterator[Trial]:

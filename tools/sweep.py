@@ -36,8 +36,12 @@ def choices(problem: Problem) -> Iterator[Choice]:
     def tiles(sizes: list[tuple[int, int]], lines: list[int]) -> list[Tile]:
         return [Tile(*size, line, window) for size in sizes for line in (lines if last else [128])]
 
-    if short_sets.fits(problem):
-        yield Choice("short_sets", Tile(4, 4))
+    if short_sets.fits(problem, Tile(4, 4)):
+        sizes = list(itertools.product([1, 4, 8], [1, 2, 4] if problem.backward else [2, 4, 8]))
+        for tile in tiles(sizes, [32, 64, 128]):
+            yield Choice("short_sets", tile, prefetch=1)
+    if problem.channel_rows:
+        return
     if not problem.reduces:
         for tile, steps in itertools.product(tiles([(4, 2), (4, 4)], [512]), [1, 2]):
             yield Choice("three_stage", tile, steps)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import normops
+from normops._fused import schemas
 from normops._planner.rules import Choice
 from normops._runtime.cache import forced
 
@@ -59,6 +60,9 @@ class Trial:
     activation: str | None = None
     residual: str | None = None  # its layout
     residual_dtype: torch.dtype | None = None
+    # Only rewritten graphs have these two, so the trial calls the op that those hold.
+    shift: str | None = None  # "shared" or "per_sample"
+    prelu: bool = False  # with "leaky_relu"
     mean: float = 3.0
     eps: float = 1e-5
     momentum: float = 0.1
@@ -93,6 +97,11 @@ class Trial:
         if self.residual:
             residual = random(*self.shape).to(self.residual_dtype or self.dtype)
             tensors["residual"] = arrange(residual, self.residual)
+        if self.shift:
+            shift = random(self.shape[0] if self.shift == "per_sample" else 1, channels)
+            tensors["shift"] = reference.along_channels(shift, noise).to(parameter_dtype)
+        if self.prelu:
+            tensors["prelu"] = random(channels).to(parameter_dtype)
         return tensors
 
     def check(self, device: str, **replaced: Tensor) -> Results:
@@ -114,7 +123,7 @@ class Trial:
         usage = {
             op: counts for op, counts in normops.stats().items() if counts != normops.OpStats()
         }
-        differentiates = bool({"dx", "dweight", "dbias"} & ours.keys()) or bool(
+        differentiates = bool({"dx", "dweight", "dbias", "dshift", "dprelu"} & ours.keys()) or bool(
             self.activation and self.residual
         )
         counted = "channel" if self.op == "rms" else self.op
@@ -146,10 +155,9 @@ class Trial:
 
     def scale(self, name: str) -> float:
         """A parameter's gradient is a sum of terms near 1, however small it turns out."""
-        terms = math.prod(self.shape[2:]) * (
-            1 if self.parameters == "per_sample" else self.shape[0]
-        )
-        return math.sqrt(terms) if name in ("dweight", "dbias") else 0.0
+        per_sample = (self.shift if name == "dshift" else self.parameters) == "per_sample"
+        terms = math.prod(self.shape[2:]) * (1 if per_sample else self.shape[0])
+        return math.sqrt(terms) if name in ("dweight", "dbias", "dshift", "dprelu") else 0.0
 
     @torch.no_grad()
     def _near_kinks(self, tensors: Results) -> Tensor:
@@ -162,10 +170,13 @@ class Trial:
     def _compare(self, ours: Results, exact: Results, stock: Results) -> None:
         for name, result in ours.items():
             assert (result.shape, result.dtype) == (stock[name].shape, stock[name].dtype), name
-            assert_accurate(name, result, exact[name], stock[name], self.scale(name))
+            if name == "dshift" and "dx" in ours:  # as in stock, the sum of dx after its rounding
+                assert torch.equal(result, ours["dx"].sum_to_size(result.shape).to(result.dtype))
+            else:
+                assert_accurate(name, result, exact[name], stock[name], self.scale(name))
 
     def _results(self, function: Any, tensors: Results) -> Results:
-        names = ["x"] * self.input_gradient + ["weight", "bias", "residual"]
+        names = ["x"] * self.input_gradient + ["weight", "bias", "residual", "shift", "prelu"]
         leaves = {
             name: tensors[name].detach().requires_grad_() for name in names if name in tensors
         }
@@ -179,16 +190,21 @@ class Trial:
     def _exact_sum(self, t: Results) -> Tensor:
         frozen = () if self.training else (t["running_mean"], t["running_var"])
         z = reference.norm(
-            self.op, t["x"], self.groups, t.get("weight"), t.get("bias"), frozen, self.eps
+            self.op, _shifted(t), self.groups, t.get("weight"), t.get("bias"), frozen, self.eps
         )
         return z + t["residual"] if self.residual else z
 
     def _exact(self, t: Results) -> Tensor:
         if self.training and "running_mean" in t:
             buffers = t["running_mean"], t["running_var"]
-            updated = reference.running_statistics(self.op, t["x"], buffers, self.momentum)
+            updated = reference.running_statistics(self.op, _shifted(t), buffers, self.momentum)
             torch._foreach_copy_(buffers, updated)
-        return reference.activate(self._exact_sum(t), self.activation, SLOPE)
+        return self._activate(self._exact_sum(t), t)
+
+    def _activate(self, z: Tensor, t: Results) -> Tensor:
+        if self.prelu:
+            return torch.where(z > 0, z, z * reference.broadcast(t["prelu"].to(z.dtype), z))
+        return reference.activate(z, self.activation, SLOPE)
 
     def call(self, library: Any, t: Results, **fusion: Any) -> Tensor:
         affine = t.get("weight"), t.get("bias")
@@ -206,6 +222,22 @@ class Trial:
     def _ours(self, t: Results) -> Tensor:
         if self.route != "functional":
             return self.call(F, t)
+        if self.shift or self.prelu:
+            names = (
+                "x",
+                "weight",
+                "bias",
+                "running_mean",
+                "running_var",
+                "residual",
+                "shift",
+                "prelu",
+            )
+            norm = "channel_norm.rms" if self.op == "rms" else f"{self.op}_norm"
+            return schemas.fused_norm(
+                *map(t.get, names), norm, self.groups or 0, self.training, self.momentum, self.eps,
+                self.activation, SLOPE, None, "x",
+            )  # fmt: skip
         fusion = {
             "activation": self.activation,
             "negative_slope": SLOPE,
@@ -223,13 +255,17 @@ class Trial:
         # Stock has no fused op, so it gets the benefit of fp32 between its steps.
         wide = {name: v.to(torch.promote_types(self.dtype, torch.float32)) for name, v in t.items()}
         weight, bias = wide.pop("weight", None), wide.pop("bias", None)
-        z = self.call(F, wide | {"x": wide["x"].contiguous()})
+        z = self.call(F, wide | {"x": _shifted(wide).contiguous()})
         z = z if weight is None else z * reference.along_channels(weight, z)
         z = z if bias is None else z + reference.along_channels(bias, z)
         z = z + wide["residual"] if self.residual else z
         for name in t.keys() & {"running_mean", "running_var"}:
             t[name].data.copy_(wide[name])
-        return reference.activate(z, self.activation, SLOPE).to(self.dtype)
+        return self._activate(z, wide).to(self.dtype)
+
+
+def _shifted(t: Results) -> Tensor:
+    return t["x"] + t["shift"] if "shift" in t else t["x"]
 
 
 def _like(tensor: Tensor) -> Tensor:

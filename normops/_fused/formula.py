@@ -3,6 +3,7 @@ transforms, subclasses that wrap tensors, and exporters.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,6 +60,25 @@ def _before_activation(z: Tensor, tensors: Tensors) -> Tensor:
     return z if tensors.residual is None else z + tensors.residual
 
 
+def _shifted(tensors: Tensors, dtype: torch.dtype) -> Tensor:
+    x = tensors.x.to(dtype)
+    return x if tensors.shift is None else x + tensors.shift.to(dtype)
+
+
+def prelu(values: Tensor, z: Tensor, slopes: Tensor) -> Tensor:
+    """PReLU of z if `values` is z, and its derivative if it is dy."""
+    return torch.where(z > 0, values, values * _per_channel(slopes, z))
+
+
+def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
+    """A stand-in for z. `_planner/signs.py` has the format."""
+    places = torch.arange(x.numel() // signs.numel(), dtype=signs.dtype, device=signs.device)
+    z = (signs[..., None] >> places & 1).to(x.dtype) - 0.5
+    return (
+        z.reshape(x.shape) if signs.dim() == 3 else z.reshape(x.movedim(1, -1).shape).movedim(-1, 1)
+    )
+
+
 def forward(
     norm: Norm,
     tensors: Tensors,
@@ -69,7 +89,7 @@ def forward(
 ) -> tuple[Tensor | None, ...]:
     """The results of `schemas.forward`."""
     given, running_mean, running_var = tensors.x, tensors.running_mean, tensors.running_var
-    x, terms = given.to(torch.promote_types(given.dtype, torch.float32)), [None, None]
+    x, terms = _shifted(tensors, torch.promote_types(given.dtype, torch.float32)), [None, None]
     if running_mean is None or running_var is None:
         centred, means, variance = _moments(norm, x)
         statistics = [*means, _rstd(norm, variance, eps)]
@@ -81,15 +101,18 @@ def forward(
         mean, variance = (t.to(x.dtype)[:, None] for t in (running_mean, running_var))
         centred, statistics = _as_sets(norm, x) - mean, [mean, (variance + eps).rsqrt()]
     z = _before_activation(_shaped_like(norm, x, centred * statistics[-1].abs()), tensors)
-    y = laid_out_like(given, activate(z, norm.activation, negative_slope).to(dtype))
+    if tensors.prelu is None:
+        y = activate(z, norm.activation, negative_slope)
+    else:
+        y = prelu(z, z, tensors.prelu)
     packed = torch.stack([t.detach().reshape(norm.sets(x.shape)) for t in statistics])
-    return y, packed, *terms
+    return laid_out_like(given, y.to(dtype)), packed, None, *terms
 
 
-def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Tensor, ...]:
-    """The gradients of x, weight, bias and residual, in the accumulation type."""
+def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Any, ...]:
+    """The gradients of x, weight, bias, residual and PReLU's slopes, in the accumulation type."""
     statistics = tensors.mean
-    dz, x = tensors.dy.to(statistics.dtype), tensors.x.to(statistics.dtype)
+    dz, x = tensors.dy.to(statistics.dtype), _shifted(tensors, statistics.dtype)
     if norm.source == "input":  # from x again, because the saved statistics have no derivative
         centred, _, variance = _moments(norm, x)
         # The saved value, with the derivative of (variance + eps)^-½.
@@ -101,24 +124,29 @@ def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Tenso
         centred, rstd = _as_sets(norm, x) - statistics[0, :, None], statistics[1, :, None]
     sets = centred * rstd
     normalized = _shaped_like(norm, x, sets)
-    if norm.activation:
-        z = (
-            _before_activation(normalized, tensors)
-            if tensors.out is None
-            else tensors.out.to(x.dtype)
-        )
-        dz = ACTIVATIONS[norm.activation].backward(dz, z, negative_slope)
 
     def sum_per_channel(terms: Tensor) -> Tensor:
         planes = terms.reshape(*x.shape[:2], math.prod(x.shape[2:]))
         return planes.sum(2 if norm.per_sample else (0, 2))
+
+    dprelu = None
+    if tensors.signs is not None:
+        z = _unpacked(tensors.signs, x)
+    elif tensors.out is not None:
+        z = tensors.out.to(x.dtype)
+    else:
+        z = _before_activation(normalized, tensors)
+    if tensors.prelu is not None:
+        dprelu, dz = sum_per_channel(torch.where(z > 0, 0, dz * z)), prelu(dz, z, tensors.prelu)
+    elif norm.activation:
+        dz = ACTIVATIONS[norm.activation].backward(dz, z, negative_slope)
 
     dx = _as_sets(norm, _before_activation(dz, Tensors(weight=tensors.weight)))
     if norm.source == "input":
         offset = _mean(norm, dx) if norm.form == "centred" else 0
         dx = dx - offset - sets * (_mean(norm, dx * sets) * varies)
     dx = _shaped_like(norm, x, dx * rstd)
-    return dx, sum_per_channel(dz * normalized), sum_per_channel(dz), dz
+    return dx, sum_per_channel(dz * normalized), sum_per_channel(dz), dz, dprelu
 
 
 def laid_out_like(x: Tensor, tensor: Tensor) -> Tensor:

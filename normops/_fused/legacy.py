@@ -34,9 +34,9 @@ def norm(
 ) -> Any:  # fmt: skip
     """Returns y, mean and rstd, and with `tracks` this batch's terms for the running statistics."""
     forward = ops.forward_by_formula if _compat.is_traced(x) else schemas.forward
-    y, statistics, *terms = forward(
-        x, weight, bias, running_mean, running_var, residual, op, groups, tracks, eps, activation,
-        negative_slope, name_of(dtype), "x",
+    y, statistics, _, *terms = forward(
+        x, weight, bias, running_mean, running_var, residual, None, None, op, groups, tracks, eps,
+        activation, negative_slope, name_of(dtype), "x",
     )  # fmt: skip
     # Where x is as precise as the mean, the mean comes with its rounding error.
     mean = statistics[:2] if x.dtype.itemsize > 2 and running_mean is None else statistics[0]
@@ -52,14 +52,15 @@ def norm_backward(
     rows = list(mean) if mean.dim() > rstd.dim() else [mean, *[torch.zeros_like(mean)] * training]
     per_sample = spec.norm_of(op, groups, training, activation, weight, bias).per_sample
     wanted = [w and t is not None for w, t in zip(wanted, (x, weight, bias, residual), strict=True)]
+    dtypes = [None if t is None else name_of(t.dtype) for t in (bias, residual)]
     backward = ops.backward_by_formula if _compat.is_traced(x) else schemas.backward
     with torch.no_grad():
         gradients = backward(
-            dy, x, None, weight, bias, residual, torch.stack([*rows, rstd]), negative_slope, op,
-            groups, training, activation, per_sample, None if bias is None else name_of(bias.dtype),
-            *wanted,
+            dy, x, None, weight, bias, residual, None, None, None, torch.stack([*rows, rstd]),
+            negative_slope, op, groups, training, activation, per_sample, *dtypes, *wanted,
+            False, False,
         )  # fmt: skip
-    return _filled(gradients, mean)
+    return _filled(gradients[:4], mean)
 
 
 def _filled(results: Any, like: Tensor) -> tuple[Tensor, ...]:

@@ -13,7 +13,7 @@ from .._planner.spec import Norm, Spec
 from .._runtime import autograd, gate, support
 from .._runtime.registry import Registry
 from .._runtime.router import Override
-from .._runtime.signature import describe, name_of
+from .._runtime.signature import describe
 from .._runtime.validation import Declined
 from . import formula, schemas, spec, stock
 
@@ -26,9 +26,7 @@ def kernels_take(norm: Norm, tensors: Tensors, dtype: str | None = None) -> bool
     if not all(map(_compat.is_traced, present)) or has_free_unbacked_symbols(present):
         return False
     try:
-        spec.check_functional(
-            norm, Tensors(*(t if t is None else describe(t) for t in tensors)), dtype
-        )
+        spec.check_functional(norm, _described(tensors), dtype)
     except Declined:
         return False
     if reason := support.obstacle(tensors.x.device):
@@ -36,14 +34,18 @@ def kernels_take(norm: Norm, tensors: Tensors, dtype: str | None = None) -> bool
     return reason is None
 
 
+def _described(tensors: Tensors) -> Tensors:
+    return Tensors(*(t if t is None else describe(t) for t in tensors))
+
+
 def _without_mutation(norm: Norm, tensors: Tensors, scalars: Scalars, dtype: str | None) -> Tensor:
     """`schemas.fused_norm` as `schemas.forward`, and an update of the buffers in stock ops."""
     buffers = [tensors.running_mean, tensors.running_var]
     tracks = norm.source == "input" and buffers[0] is not None
-    y, _, *terms = schemas.forward(
+    y, _, _, *terms = schemas.forward(
         tensors.x, tensors.weight, tensors.bias, *([None, None] if tracks else buffers),
-        tensors.residual, norm.full_name, norm.groups or 0, tracks, scalars.eps, norm.activation,
-        scalars.negative_slope, dtype, norm.saves,
+        tensors.residual, tensors.shift, tensors.prelu, norm.full_name, norm.groups or 0, tracks,
+        scalars.eps, norm.activation, scalars.negative_slope, dtype, norm.saves,
     )  # fmt: skip
     if tracks:
         momentum, pairs = scalars.momentum, zip(buffers, terms, strict=True)
@@ -78,8 +80,8 @@ def _norm_of(call: Any, training: bool) -> Norm:
 
 
 def _tensors_of(call: Any) -> Tensors:
-    running = call.running_mean, call.running_var
-    return Tensors(call.input, call.residual, None, call.weight, call.bias, *running)
+    vectors = call.weight, call.bias, call.running_mean, call.running_var, call.shift, call.prelu
+    return Tensors(call.input, call.residual, None, *vectors)
 
 
 def _dtype(name: str | None, default: torch.dtype) -> torch.dtype:
@@ -92,6 +94,7 @@ def _fused_norm(*args: Any) -> Tensor:
         norm, tensors = _norm_of(call, call.training), _tensors_of(call)
         if kernels_take(norm, tensors, call.dtype):
             scalars = Scalars(call.eps, call.momentum, call.negative_slope)
+            norm = norm._replace(saves=norm.saves.replace("s", ""))  # a compiler may change layouts
             return _without_mutation(norm, tensors, scalars, call.dtype)
     return _by_stock(*args)
 
@@ -130,29 +133,29 @@ def _forward_with_autograd(*args: Any) -> Any:
     if not gate.can_hold_op(args):
         return forward_by_formula(*args)
     with _compat.below_autograd():
-        y, statistics, *terms = schemas.forward(*args)
+        y, statistics, signs, *terms = schemas.forward(*args)
     call = schemas.ForwardCall(*args)
-    tensors = _tensors_of(call)._replace(mean=statistics, out=y)
+    tensors = _tensors_of(call)._replace(mean=statistics, signs=signs, out=y)
     if torch.is_grad_enabled() and _compat.any_requires_grad(*tensors):
         norm = _norm_of(call, call.running_mean is None)
         masks = norm.activation == "relu" and call.residual is not None and _compat.is_traced(y)
-        derivative = spec.derivative(
-            norm._replace(activation=None) if masks else norm,
-            None if call.bias is None else name_of(call.bias.dtype),
-        )
+        norm = norm._replace(activation=None) if masks else norm
+        derivative = spec.derivative(norm, _described(tensors), signs is not None)
         values: Any = tensors._asdict() | {None: None, "negative_slope": call.negative_slope}
         y = autograd.attach(derivative, values, "out")
         y = _ReluMask.apply(y) if masks else y
-    return y, statistics, *terms
+    return y, statistics, signs, *terms
 
 
 def _forward_fake(*args: Any) -> Any:
     call = schemas.ForwardCall(*args)
     x, wide = call.input, torch.promote_types(call.input.dtype, torch.float32)
-    shape = spec.statistics_shape(_norm_of(call, call.running_mean is None), x.shape)
+    norm = _norm_of(call, call.running_mean is None)
+    statistics = x.new_empty(spec.statistics_shape(norm, x.shape), dtype=wide)
+    signs = (like := spec.signs(norm, describe(x))) and x.new_empty(like.shape, dtype=torch.uint8)
     terms = [x.new_empty(x.shape[1], dtype=wide) if call.tracks else None for _ in range(2)]
     y = torch.empty_like(x, dtype=_dtype(call.dtype, x.dtype))
-    return y, x.new_empty(shape, dtype=wide), *terms
+    return y, statistics, signs, *terms
 
 
 def _with_stand_ins(*args: Any) -> Any:
@@ -165,21 +168,24 @@ def _with_stand_ins(*args: Any) -> Any:
 def backward_by_formula(*args: Any) -> Any:
     call = _with_stand_ins(*args)
     norm = Norm.of(call.norm, call.groups, call.training, call.activation)
-    x, residual = call.input, call.residual
+    x = call.input
     tensors = Tensors(
-        x, residual, call.grad, call.weight, call.bias, mean=call.statistics, out=call.output
-    )
+        x, call.residual, call.grad, call.weight, call.bias, shift=call.shift, prelu=call.prelu,
+        signs=call.signs, mean=call.statistics, out=call.output,
+    )  # fmt: skip
     with _without_autocast(x):
-        dx, dweight, dbias, dz = formula.backward(
+        dx, dweight, dbias, dz, dprelu = formula.backward(
             norm._replace(per_sample=call.per_sample), tensors, call.negative_slope
         )
-    if call.residual_grad and residual is not None:
-        dz = formula.laid_out_like(x, dz.to(residual.dtype))
+    if call.residual_grad and call.activation:
+        dz = formula.laid_out_like(x, dz.to(_dtype(call.residual_dtype, dz.dtype)))
     return (
         formula.laid_out_like(x, dx.to(x.dtype)) if call.input_grad else None,
         dweight.to(call.weight.dtype) if call.weight_grad else None,
         dbias.to(_dtype(call.bias_dtype, dbias.dtype)) if call.bias_grad else None,
         dz if call.residual_grad else None,
+        dx if call.shift_grad else None,
+        dprelu.to(call.prelu.dtype) if call.prelu_grad else None,
     )
 
 
@@ -188,24 +194,33 @@ def _backward_with_autograd(*args: Any) -> Any:
     if differentiated or not gate.can_hold_op(args):
         return backward_by_formula(*args)
     call = schemas.BackwardCall(*args)
-    # In a graph an op must not return its own argument, as a plan does for a plain residual.
+    # In a graph an op must not return its own argument, or one tensor twice, as a plan does.
     passes_through = call.residual_grad and call.activation is None
-    if passes_through:
-        call = call._replace(residual_grad=False)
+    distinct = call._replace(
+        input_grad=call.input_grad or call.shift_grad,
+        residual_grad=call.residual_grad and not passes_through,
+        shift_grad=False,
+    )
     with _compat.below_autograd():
-        *gradients, dresidual = schemas.backward(*call)
-    return *gradients, call.grad if passes_through else dresidual
+        dx, dweight, dbias, dresidual, _, dprelu = schemas.backward(*distinct)
+    return (
+        dx if call.input_grad else None, dweight, dbias, call.grad if passes_through else dresidual,
+        dx if call.shift_grad else None, dprelu,
+    )  # fmt: skip
 
 
 def _backward_fake(*args: Any) -> Any:
     call = _with_stand_ins(*args)
     x, shape = call.input, call.input.shape[0 if call.per_sample else 1 : 2]
     bias_dtype = _dtype(call.bias_dtype, call.statistics.dtype)
+    residual_dtype = _dtype(call.residual_dtype, x.dtype)
     return (
         torch.empty_like(x) if call.input_grad else None,
         call.weight.new_empty(shape) if call.weight_grad else None,
         x.new_empty(shape, dtype=bias_dtype) if call.bias_grad else None,
-        torch.empty_like(x, dtype=call.residual.dtype) if call.residual_grad else None,
+        torch.empty_like(x, dtype=residual_dtype) if call.residual_grad else None,
+        torch.empty_like(x) if call.shift_grad else None,
+        call.prelu.new_empty(shape) if call.prelu_grad else None,
     )
 
 

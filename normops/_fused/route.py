@@ -9,6 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from .. import _compat
 from .._activations import canonical
+from .._planner import signs
 from .._runtime import support
 from . import ops as ops  # which implements the op
 from . import schemas, stock
@@ -56,11 +57,12 @@ def run(
     # Stock has its own rules for other types, and for an eps that is not positive.
     usual = usual and type(training) is bool and (eps > 0 or norm != "batch_norm")
     call = (
-        input, weight, bias, running_mean, running_var, residual, norm, groups, training, momentum,
-        eps, activation, negative_slope, None,
+        input, weight, bias, running_mean, running_var, residual, None, None, norm, groups,
+        training, momentum, eps, activation, negative_slope, None,
     )  # fmt: skip
     if usual and serves(input) and not _compat.is_exporting():
-        return schemas.fused_norm(*call, "x")
+        masks = residual is not None and activation in signs.ACTIVATIONS and torch.is_grad_enabled()
+        return schemas.fused_norm(*call, "xs" if masks else "x")
     return stock.like_the_kernels(*call)
 
 

@@ -21,12 +21,15 @@ def _define(name: str, signature: str, *tags: torch.Tag) -> Any:
 
 # What `functional` and rewritten graphs call. Like `aten::batch_norm` it is a composite, which
 # updates buffers without declaring so. A compiler sees it as `forward` and a few stock ops.
-# `saves` is what backward keeps: "x", from which it recomputes the activation's input; "xy", where
-# y has that input's sign; or "y" or "", where frozen statistics and a constant weight need no x.
+# It is `activation(norm(input + shift) · weight + bias + residual)`. `shift` has the shape
+# (N or 1, C, 1, ...), and `prelu` gives a leaky ReLU a slope for each channel.
+# `saves` has a letter for each large tensor that backward keeps. From "x" it recomputes the
+# activation's input. Where that input's sign will do, it reads "y", or with "s" a bit mask if the
+# layout allows one. Frozen statistics and a constant weight need no x.
 fused_norm = _define(
     "fused_norm",
-    "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean,"
-    " Tensor? running_var, Tensor? residual, str norm, int groups, bool training,"
+    "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"
+    " Tensor? residual, Tensor? shift, Tensor? prelu, str norm, int groups, bool training,"
     " float momentum, float eps, str? activation, float negative_slope, str? dtype,"
     " str saves) -> Tensor",
 )
@@ -34,23 +37,26 @@ fused_norm = _define(
 # The next two take any strides, so Inductor may hand them the layouts that it has chosen.
 
 # It mutates nothing, so that a compiler may run it twice. Running statistics that it is given are
-# frozen. With `tracks` it returns this batch's terms for them, after y and the packed statistics.
+# frozen. It returns y, the packed statistics, the bit mask, and with `tracks` this batch's terms
+# for the running statistics.
 forward = _define(
     "fused_norm_forward",
     "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"
-    " Tensor? residual, str norm, int groups, bool tracks, float eps, str? activation,"
-    " float negative_slope, str? dtype, str saves) -> (Tensor, Tensor, Tensor, Tensor)",
+    " Tensor? residual, Tensor? shift, Tensor? prelu, str norm, int groups, bool tracks, float eps,"
+    " str? activation, float negative_slope, str? dtype, str saves)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     torch.Tag.flexible_layout,
 )
 
-# The derivative of both. A gradient that is not wanted is None.
+# The derivative of both. A gradient that is not wanted is None. The shift's is dx, which autograd
+# then sums to the shift's shape.
 backward = _define(
     "fused_norm_backward",
     "(Tensor grad, Tensor? input, Tensor? output, Tensor? weight, Tensor? bias, Tensor? residual,"
-    " Tensor statistics, float negative_slope, str norm, int groups, bool training,"
-    " str? activation,"
-    " bool per_sample, str? bias_dtype, bool input_grad, bool weight_grad, bool bias_grad,"
-    " bool residual_grad) -> (Tensor, Tensor, Tensor, Tensor)",
+    " Tensor? shift, Tensor? prelu, Tensor? signs, Tensor statistics, float negative_slope,"
+    " str norm, int groups, bool training, str? activation, bool per_sample, str? bias_dtype,"
+    " str? residual_dtype, bool input_grad, bool weight_grad, bool bias_grad, bool residual_grad,"
+    " bool shift_grad, bool prelu_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     torch.Tag.flexible_layout,
 )
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._activations import activate
+from . import formula
 
 
 def group_norm(
@@ -161,17 +162,21 @@ def fused_norm(
 
 def like_the_kernels(
     input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, residual: Any,
-    norm: str, groups: int, training: bool, momentum: float, eps: float, activation: str | None,
-    negative_slope: float, dtype: str | None,
+    shift: Any, prelu: Any, norm: str, groups: int, training: bool, momentum: float, eps: float,
+    activation: str | None, negative_slope: float, dtype: str | None,
 ) -> Tensor:  # fmt: skip
     """`schemas.fused_norm`: rounded once, and channels first or last as the input is."""
     wide = torch.promote_types(input.dtype, torch.float32)
     tensors = input, weight, bias, running_mean, running_var
     upcast = [t if t is None or not input.is_floating_point() else t.to(wide) for t in tensors]
+    if shift is not None:
+        upcast[0] = upcast[0] + shift.to(wide)
     if norm == "group_norm":
         upcast[0] = upcast[0].contiguous()  # forward AD needs it before torch 2.14
-    rest = norm, groups, training, momentum, eps, activation, negative_slope
-    y = fused_norm(*upcast, residual, *rest)  # type: ignore[call-arg, arg-type]
+    rest = norm, groups, training, momentum, eps, activation if prelu is None else None
+    y = fused_norm(*upcast, residual, *rest, negative_slope)  # type: ignore[call-arg, arg-type]
+    if prelu is not None:
+        y = formula.prelu(y, y, prelu)
     for buffer, updated in zip(tensors[3:], upcast[3:], strict=True):
         if training and buffer is not None and buffer.dtype != updated.dtype:
             buffer.copy_(updated)

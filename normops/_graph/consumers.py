@@ -10,12 +10,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from . import strides
 from .effects import Effects, storages, value
-from .patterns import FUSED_ACTIVATIONS, NORMS, Match, consumers
+from .patterns import CONVOLUTIONS, FUSED_ACTIVATIONS, NORMS, RANKS, Match, consumers
 
-RANKS = "1d", "2d", "3d"
-CONVOLUTIONS = {
-    getattr(torch, kind + rank) for kind in ("conv", "conv_transpose") for rank in RANKS
-}
 # Not `avg_pool2d`: with padding, stock's CUDA backward is wrong in channels last in torch 2.11.
 POOLS = {getattr(F, f"{kind}_pool{rank}") for kind in ("max", "adaptive_avg") for rank in RANKS}
 POINTWISE = "add", "sub", "mul", "div", "neg", "sigmoid", "tanh", "exp"

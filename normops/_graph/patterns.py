@@ -1,4 +1,4 @@
-"""Find a norm in a Dynamo graph, with the add and the activation that alone consume it.
+"""The ops that a fused norm is made of, as they stand in a Dynamo graph.
 
 Each table has a function with the signature of an op that it knows. So arguments are read as Python
 would bind them, and a call with any other argument, such as `out`, matches nothing.
@@ -12,21 +12,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from .._activations import ACTIVATIONS
-from .._fused import ops, spec
 from .._kernels.arguments import Tensors
-from .._runtime import signature
-from . import strides
-from .effects import Effects, name_of, storages, value
+from .effects import Effects
 
 Table = dict[Any, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
 class Match:
-    """`activation(norm(x) + residual)`, as the nodes of its tensors and its constants."""
+    """`activation(norm(x + shifts) · scale + offset + residual)`, as nodes and constants."""
 
     norm: str
     tensors: Tensors
@@ -37,17 +33,39 @@ class Match:
     activation: str | None = None
     negative_slope: Any = 0.0
     nodes: tuple[Node, ...] = ()  # from the norm to the last node that it absorbs
-    # A norm that is written out ends at the first of `nodes`. These come before, and `inner` are
-    # those among them that depend on x.
+    # What comes before the first of `nodes`: the ops of a norm that is written out, and a shift's
+    # add. `inner` are those among them that depend on x.
     spelling: tuple[Node, ...] = ()
     inner: tuple[Node, ...] = ()
     factor: float = 1.0  # of the weight
+    # These have a value for each channel, or for each channel of each sample.
+    shift: Node | None = None
+    conv_bias: Node | None = None  # a second shift, taken from the convolution that makes x
+    scale: Node | None = None
+    offset: Node | None = None
     eager: bool = False  # no compiler will choose what to save for backward
     saves_output: bool = False  # in place of what recomputes the activation's input
 
     @property
     def name(self) -> str:
         return self.norm.partition(".")[0]
+
+    @property
+    def operands(self) -> dict[str, Node]:
+        """All that the fused op reads."""
+        vectors = {name: getattr(self, name) for name in ("shift", "conv_bias", "scale", "offset")}
+        return {name: node for name, node in (self.tensors._asdict() | vectors).items() if node}
+
+    @property
+    def parts(self) -> list[str]:
+        """What it has absorbed."""
+        absorbed = [
+            (self.shift or self.conv_bias) and "shift",
+            (self.scale or self.offset) and "scale",
+            self.tensors.residual and "add",
+            "prelu" if self.tensors.prelu else self.activation,
+        ]
+        return [part for part in absorbed if isinstance(part, str)]
 
 
 class Skipped(Exception):
@@ -120,6 +138,18 @@ ADDS: Table = dict.fromkeys(
     [operator.add, torch.add, "add", operator.iadd, "add_"],
     lambda input, other, alpha=1: alpha == 1 and (input, other),
 )
+MULTIPLIES: Table = dict.fromkeys(
+    [operator.mul, torch.mul, "mul", operator.imul, "mul_"], lambda input, other: (input, other)
+)
+PRELUS: Table = dict.fromkeys(
+    [F.prelu, torch.prelu, "prelu"], lambda input, weight: (input, weight)
+)
+RANKS = "1d", "2d", "3d"
+# Each gives the weight and the bias.
+CONVOLUTIONS: Table = dict.fromkeys(
+    [getattr(torch, kind + rank) for kind in ("conv", "conv_transpose") for rank in RANKS],
+    lambda input, weight, bias=None, *_, **__: (weight, bias),
+)
 # Each gives whether it returns its input.
 DROPOUTS: Table = dict.fromkeys(
     [F.dropout, F.dropout1d, F.dropout2d, F.dropout3d],
@@ -146,126 +176,8 @@ def consumers(node: Node) -> list[Node]:
     return [user for user in node.users if not asks_for_shape(user)]
 
 
-def _constant(argument: Any, kind: type) -> Any:
-    """A symbolic number is specialized, as stock's op would have it."""
-    number = value(argument)
-    symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
-    if not (isinstance(number, int | float) or symbolic) or has_free_unbacked_symbols(
-        [number][:symbolic]
-    ):
-        raise Skipped("one of its scalars is known only at run time")
-    return kind(number)
-
-
 def norms(effects: Effects) -> Iterator[Match]:
     """Those that reach ATen."""
     for node in effects.position:
         if found := read(NORMS, node):
             yield replace(found, nodes=(node,))
-
-
-def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
-    """Grow a norm as far as is safe. `taken` are other matches' nodes."""
-    (node,) = found.nodes
-    if not taken.isdisjoint([node, *found.inner]):
-        raise Skipped("it is part of another norm")
-    found = replace(
-        found,
-        groups=_constant(found.groups, int),
-        training=_constant(found.training, bool),
-        momentum=_constant(found.momentum, float),
-        eps=_constant(found.eps, float),
-    )
-    inputs = [each for each in found.tensors if each is not None]
-    if not all(isinstance(each, Node) and effects.is_reliable(each) for each in [node, *inputs]):
-        raise Skipped("one of its tensors is a subclass, or may change shape in place")
-    fakes = Tensors(*map(value, found.tensors))
-    if found.spelling:  # its vectors are shaped to broadcast
-        fakes = Tensors(fakes.x, *(t if t is None else t.reshape(-1) for t in fakes[1:]))
-    norm = spec.norm_of(found.norm, found.groups, found.training, None, None, None)
-    if found.eps <= 0 or not ops.kernels_take(norm, fakes, signature.name_of(value(node).dtype)):
-        raise Skipped(
-            "the kernels do not take its arguments, or its sizes are known only at run time"
-        )
-    saved = [found.tensors.x, found.tensors.weight]
-    saved += [] if found.training else [found.tensors.running_mean, found.tensors.running_var]
-    if value(node).requires_grad and effects.is_written(saved, node):
-        raise Skipped("one of its tensors may be changed in place before backward")
-
-    candidates = [found]
-    while grown := _grow(candidates[-1], effects, taken):
-        candidates.append(grown)
-    # In other layouts, fake tensors do not always have the strides that real ones get.
-    for each in reversed(candidates):
-        if strides.format_of(value(node)) and strides.format_of(value(each.nodes[-1])):
-            return each
-    raise Skipped("its result is neither contiguous nor channels last")
-
-
-def _grow(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
-    last, tensors = found.nodes[-1], found.tensors
-    if len(consumers(last)) != 1:
-        return None
-    (user,) = consumers(last)
-    # The fused op runs where its last node stood, so nothing on the way may disturb it.
-    buffers = [tensors.running_mean, tensors.running_var]
-    if (
-        user in taken
-        or not effects.is_reliable(user)
-        or effects.region[user] != effects.region[last]
-        or effects.is_written(tensors, last, user)
-        or effects.is_used(buffers, last, user)
-    ):
-        return None
-    found = replace(found, nodes=(*found.nodes, user))
-    if read(DROPOUTS, user):
-        return found
-    if found.activation:
-        return None
-    if operands := read(ADDS, user):
-        return _with_residual(found, operands, effects)
-    if activation := read(FUSED_ACTIVATIONS, user):
-        name, slope = activation
-        return _with_activation(found, name, slope, effects)
-    return None
-
-
-def _with_residual(found: Match, operands: tuple[Any, Any], effects: Effects) -> Match | None:
-    normalized, add = found.nodes[-2:]
-    other = operands[1] if operands[0] is normalized else operands[0]
-    in_place = name_of(add) in ("iadd", "add_")
-    if found.tensors.residual or other is normalized or (in_place and other is operands[0]):
-        return None
-    if not (isinstance(other, Node) and effects.is_reliable(other)):
-        return None
-    x, residual = value(found.tensors.x), value(other)
-    wide = torch.promote_types(x.dtype, torch.float32)
-    fits = (
-        strides.are_equal(residual.shape, x.shape)
-        and residual.device == x.device
-        and residual.layout == torch.strided
-        and {residual.dtype, value(add).dtype} <= {x.dtype, wide}
-    )
-    # If only the residual needs a gradient, stock saves nothing of the norm.
-    saved = [found.tensors.x, found.tensors.weight]
-    if not fits or (value(add).requires_grad and effects.is_written(saved, found.nodes[0])):
-        return None
-    return replace(found, tensors=found.tensors._replace(residual=other))
-
-
-def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> Match | None:
-    node, (bias, residual) = found.nodes[-1], (found.tensors.bias, found.tensors.residual)
-    if not isinstance(slope, int | float):
-        return None
-    found = replace(found, activation=name, negative_slope=float(slope))
-    # Stock saves the result of these, which has the sign of their input.
-    in_place = storages([node]) == storages(found.nodes[-2:-1])
-    has_sign = name == "relu" or (name == "leaky_relu" and in_place and slope >= 0)
-    if found.eager and has_sign and (residual or not found.training):
-        return replace(found, saves_output=True)
-    # Backward recomputes it from the bias and the residual, which stock does not save.
-    if value(node).requires_grad and (
-        effects.is_written([bias, residual], node) or (residual and effects.is_exposed(residual))
-    ):
-        return None
-    return found

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from .. import _compat, _report
 from .._fused import route
 from .._stats import OPS
-from . import arithmetic, patterns
+from . import arithmetic, growth, patterns
 from .effects import Effects, value
 from .patterns import Match, Skipped
 from .surgery import substitute
@@ -78,14 +78,13 @@ def _rewrite(
             check(found)
             if transformed:
                 raise Skipped("the graph has a torch.func transform or forward AD")
-            found = patterns.match(replace(found, eager=eager), effects, taken)
+            found = growth.match(replace(found, eager=eager), effects, taken)
         except Skipped as reason:
             outcome = f"{'not fused' if eager else 'left to the compiler'}: {reason}"
         else:
             matches.append(found)
             taken.update(found.inner, found.nodes)
-            fused = filter(None, [found.tensors.residual and "add", found.activation])
-            outcome = " + ".join(["fused: norm" if eager else "compiled as our norm", *fused])
+            outcome = " + ".join(["fused: norm" if eager else "compiled as our norm", *found.parts])
         rows.append(_report.row(found.name, "fuse" if eager else "compile", x, outcome))
     if matches:
         substitute(matches, effects, keep_dtype)

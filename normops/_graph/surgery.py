@@ -13,7 +13,7 @@ from .consumers import layout_restorations, narrowed
 from .effects import Effects, value
 from .patterns import Match, asks_for_shape
 
-ARGUMENTS = "x", "weight", "bias", "running_mean", "running_var", "residual"
+ARGUMENTS = "x", "weight", "bias", "running_mean", "running_var", "residual", "shift", "prelu"
 
 
 def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None:
@@ -26,8 +26,8 @@ def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None
     readers: dict[Node, list[Node]] = {}  # the same, with the copies and casts of its inputs
     for found in sorted(matches, key=lambda found: effects.position[found.nodes[-1]]):
         last = found.nodes[-1]
-        tensors = {name: fused.get(t, t) for name, t in found.tensors._asdict().items()}
-        new = _replace(found, tensors, dtypes.get(last, value(last).dtype), copies[found.nodes[0]])
+        operands = {name: fused.get(node, node) for name, node in found.operands.items()}
+        new = _replace(found, operands, dtypes.get(last, value(last).dtype), copies[found.nodes[0]])
         fused |= dict.fromkeys([*found.inner, *found.nodes], new[-1])
         readers |= dict.fromkeys([*found.inner, *found.nodes], new)
     for node in widenings | relayouts:
@@ -63,16 +63,18 @@ def _needs_copy(found: Match, effects: Effects) -> set[str]:
         for node in (tensors.x, tensors.weight, tensors.bias)
     )
     as_given = differentiated and first.dtype == x.dtype and not found.spelling
+    recomputes = found.activation is not None and not found.saves_output
     unsaved = {
         "x": "x" in _saves(found)
         and not (as_given and (found.norm == "batch_norm" or x.is_contiguous())),
         "weight": not as_given or found.norm == "instance_norm",
-        "bias": found.activation is not None and not found.saves_output,
-    }
+        "bias": recomputes or found.scale,
+        "offset": recomputes,
+    } | dict.fromkeys(["shift", "conv_bias", "scale", "prelu"], True)
     return {
         name
-        for name, node in tensors._asdict().items()
-        if node and unsaved.get(name) and effects.is_exposed(node) and not _is_parameter(node)
+        for name, node in found.operands.items()
+        if unsaved.get(name) and effects.is_exposed(node) and not _is_parameter(node)
     }
 
 
@@ -97,33 +99,81 @@ def _restore(node: Node, dtype: bool, layout: bool) -> Node:
     return _insert(node.next, node, method, node, **options)
 
 
+class _Arguments(dict[str, Any]):
+    """A match's operands, which it turns into the fused op's with small ops before that."""
+
+    def __init__(self, found: Match, operands: dict[str, Node]) -> None:
+        super().__init__(dict.fromkeys(ARGUMENTS) | operands)
+        self.found, self.shape, self.nodes = found, value(found.tensors.x).shape, list[Node]()
+
+    def call(self, method: str, tensor: Node, *args: Any) -> Node:
+        self.nodes.append(_insert(self.found.nodes[-1], tensor, method, tensor, *args))
+        return self.nodes[-1]
+
+    def change(self, name: str, method: str, *args: Any) -> None:
+        self[name] = self.call(method, self[name], *args)
+
+    def fold_factor(self, dtype: torch.dtype) -> None:
+        if not self["weight"]:
+            self["weight"] = self.call("new_ones", self["x"], self.size(1))
+        self.change("weight", "to", torch.promote_types(dtype, torch.float32))
+        self.change("weight", "mul", self.found.factor)
+
+    def size(self, dim: int) -> Any:
+        known = type(self.shape[dim]) is int
+        return self.shape[dim] if known else self.call("size", self["x"], dim)
+
+    def join_shifts(self) -> None:
+        shape, shifts = (-1, self.size(1), *[1] * (len(self.shape) - 2)), []
+        for name in filter(self.get, ["conv_bias", "shift"]):
+            if value(self[name]).dim() != len(shape):
+                self.change(name, "reshape", shape)
+            shifts.append(self[name])
+        self["shift"] = self.call("add", *shifts) if shifts[1:] else shifts[0]
+
+    def fold_scale(self) -> None:
+        """Into a weight and a bias of (N, C)."""
+        for name in filter(self.get, ["scale", "offset"]):
+            self.change(name, "reshape", -1, self.size(1))
+        scale, offset = self.get("scale"), self.get("offset")
+        if scale:
+            self["weight"] = self.call("mul", self["weight"], scale) if self["weight"] else scale
+        if scale and self["bias"]:
+            self.change("bias", "mul", scale)
+        if offset:
+            self["bias"] = self.call("add", self["bias"], offset) if self["bias"] else offset
+        for name in ("weight", "bias"):
+            if self[name]:
+                self.change(name, "expand", self.size(0), -1)
+
+
 def _replace(
-    found: Match, tensors: dict[str, Any], dtype: torch.dtype, copied: set[str]
+    found: Match, operands: dict[str, Node], dtype: torch.dtype, copied: set[str]
 ) -> list[Node]:
     """Returns the nodes that prepare the fused op's arguments, and then that op."""
-    last, x, changes = found.nodes[-1], tensors["x"], []
-    for node in found.nodes:
+    last, arguments = found.nodes[-1], _Arguments(found, operands)
+    for node in (*found.inner[: bool(found.shift)], *found.nodes):
         for user in list(filter(asks_for_shape, node.users)):
-            user.replace_input_with(node, x)
+            user.replace_input_with(node, arguments["x"])
 
-    def change(name: str, *call: Any) -> None:
-        tensors[name] = _insert(last, tensors[name], call[0], tensors[name], *call[1:])
-        changes.append(tensors[name])
-
-    for name in ARGUMENTS[1:-1]:
-        if tensors[name] and value(tensors[name]).dim() > 1:
-            change(name, "reshape", -1)
-    for name in copied:
-        change(name, "clone")
+    for name in sorted(copied):
+        arguments.change(name, "clone")
+    for name in ("weight", "bias", "running_mean", "running_var", "prelu"):
+        if name in operands and value(operands[name]).dim() != 1:
+            arguments.change(name, "reshape", -1)
     if found.factor != 1:
-        wide = torch.promote_types(dtype, torch.float32)
-        if not tensors["weight"]:
-            tensors["weight"] = _insert(last, x, "new_ones", x, value(x).shape[1])
-        change("weight", "to", wide)
-        change("weight", "mul", found.factor)
+        arguments.fold_factor(dtype)
+    if found.shift or found.conv_bias:
+        arguments.join_shifts()
+    if found.conv_bias:
+        _drop_bias(found.tensors.x)
+    if found.scale or found.offset:
+        arguments.fold_scale()
+    if found.tensors.prelu:
+        arguments.change("prelu", "expand", arguments.size(1))
 
     fused = _insert(
-        last, last, schemas.fused_norm, *(tensors[name] for name in ARGUMENTS), found.norm,
+        last, last, schemas.fused_norm, *(arguments[name] for name in ARGUMENTS), found.norm,
         found.groups, found.training, found.momentum, found.eps, found.activation,
         found.negative_slope, name_of(dtype), _saves(found),
     )  # fmt: skip
@@ -131,4 +181,11 @@ def _replace(
     for node in reversed([*found.spelling, *found.nodes]):
         if not node.users:  # a vector may serve others too
             node.graph.erase_node(node)
-    return [*changes, fused]
+    return [*arguments.nodes, fused]
+
+
+def _drop_bias(conv: Node) -> None:
+    if "bias" in conv.kwargs:
+        conv.update_kwarg("bias", None)
+    else:
+        conv.update_arg(2, None)

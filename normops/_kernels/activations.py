@@ -5,11 +5,13 @@ import triton.language as tl
 
 
 @triton.jit
-def sigmoid(z, coarse: tl.constexpr):
-    if coarse:
-        # Three instructions fewer than a division, and as good once rounded to 16 bits.
-        root = tl.rsqrt(1 + tl.exp2(z * -1.4426950408889634))
-        value = root * root
+def sigmoid(z, coarse: tl.constexpr, cfg: tl.constexpr):
+    if coarse and cfg.launch.nvidia:
+        # Four instructions fewer than a division, and as good once rounded to 16 bits.
+        value = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + tl.exp2(z * -1.4426950408889634)],
+            tl.float32, is_pure=True, pack=1,
+        )  # fmt: skip
     else:
         value = 1 / (1 + tl.exp(-z))
     return value
@@ -38,7 +40,7 @@ def mish_gate(z):
 @triton.jit
 def activate(z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr):
     if cfg.math.activation == "silu":
-        z *= sigmoid(z, coarse)
+        z *= sigmoid(z, coarse, cfg)
     elif cfg.math.activation == "relu":
         z = tl.where(z < 0, 0.0, z)
     elif cfg.math.activation == "relu6":
@@ -61,7 +63,7 @@ def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr
     """The gradient of `z`, given that of `activate(z)`."""
     if cfg.math.activation == "silu":
         if coarse:
-            gate = sigmoid(z, coarse)
+            gate = sigmoid(z, coarse, cfg)
             dy *= gate + gate * (z - z * gate)
         else:
             # From the smaller of the sigmoid and its complement, which a subtraction would blur.

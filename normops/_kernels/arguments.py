@@ -14,12 +14,16 @@ class Tensors(NamedTuple):
     bias: Any = None
     running_mean: Any = None
     running_var: Any = None
+    shift: Any = None  # added to each channel of x before the norm
+    prelu: Any = None  # each channel's negative slope
+    signs: Any = None  # of z, a bit each, in x's memory order
     mean: Any = None  # with `MathConfig.packed`, this holds rstd as well
     rstd: Any = None
     out: Any = None  # y forward, dx backward
     dresidual: Any = None
     dweight: Any = None
     dbias: Any = None
+    dprelu: Any = None
     rank_mean: Any = None  # SyncBatchNorm exchanges these five between ranks
     rank_rstd: Any = None
     sum_dy: Any = None
@@ -98,6 +102,7 @@ class MathConfig:
     form: str = "centred"
     pooled: bool = False  # statistics span the batch, so parameter gradients need no `batch_sum`
     per_sample: bool = False  # weight and bias are (N, C)
+    shift_per_sample: bool = False
     packed: bool = False  # `mean` is a stack of statistics that ends with rstd
     split_mean: bool = False  # in that stack, the mean is followed by its rounding error
     correct_mean: bool = False  # backward measures the saved mean's rounding error instead
@@ -106,6 +111,7 @@ class MathConfig:
     reuse_dz: bool = False  # read dz from dresidual, where reduce left it, and skip dy
     activation: str | None = None
     from_output: bool = False  # backward has y as its residual, which has the sign of z
+    sign_bits: int = 1  # in each byte of `signs`; it divides the tile's vector
 
 
 @dataclass(frozen=True)

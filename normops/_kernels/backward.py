@@ -2,7 +2,8 @@
 
 With xc = x - mean, and dz the gradient before the activation, the reduction yields
 (Σ w·dz, Σ w·dz·xc, Σ xc) per group. Where a set has one weight, w is left out until
-apply. The third sum measures the rounding error of the saved mean. Over a set of M values:
+apply. The third sum measures the rounding error of the saved mean. PReLU's gradient takes its
+place, since a fused norm has saved that error. Over a set of M values:
 
     dx = rstd · (w·dz - Σ w·dz / M - xc · rstd² · Σ w·dz·xc / M)
 """
@@ -17,6 +18,7 @@ from .activations import backpropagate
 from .loops import apply_loop, reduce_loop
 from .numeric import load_vector, store_vector, sum_pair, upcast, upcast_tile
 from .scratch import load_partials, store_terms
+from .signs import unpack_signs
 from .sums import (
     broadcast_to_tile,
     per_channel,
@@ -27,7 +29,7 @@ from .sums import (
     thread_sum,
     thread_sum_zeros,
 )
-from .tiles import centre_tile, select_affine, store_tile, zero_edges
+from .tiles import centre_tile, select_affine, shift_tile, store_tile, zero_edges
 
 
 class Parameters(NamedTuple):
@@ -53,52 +55,54 @@ def load_statistics(ptr, size, job, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
-    affine, next_affine = forward.load_parameters(ptr, size, job, scalars, cfg)
+    params = forward.load_parameters(ptr, size, job, scalars, cfg)
     mean, rstd, mean_lo = load_statistics(ptr, size, job, scalars, cfg)
     channel_rstd, channel_mean_lo = per_channel(rstd, size, cfg), per_channel(mean_lo, size, cfg)
     tile_params = (
         broadcast_to_tile(mean, size, cfg),
-        forward.fold_affine(affine, channel_rstd, channel_mean_lo, ptr, cfg),
-        forward.fold_affine(next_affine, channel_rstd, channel_mean_lo, ptr, cfg),
-        scalars.negative_slope,
+        forward.folded(params, channel_rstd, channel_mean_lo, ptr, cfg),
     )
-    return Parameters(mean, mean_lo, rstd, channel_mean_lo, channel_rstd, affine[0], tile_params)
+    weight = params.affine[0]
+    return Parameters(mean, mean_lo, rstd, channel_mean_lo, channel_rstd, weight, tile_params)
 
 
 @triton.jit
 def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
-    """A tile each of xc and dz, and the scale from xc to z."""
-    mean, affine, next_affine, negative_slope = tile_params
-    scale, bias = select_affine(affine, next_affine, size, job, step, cfg)
-    if cfg.math.correct_mean:
-        centred = centre_tile(tiles[0], mean, size, job, step, cfg)  # it is summed by itself
-    else:
-        centred = upcast_tile(tiles[0], cfg) - mean
-    dz = upcast_tile(tiles[1], cfg)
+    """A tile each of xc, dz and the third sum's terms, and the scale from xc to z."""
+    mean, params = tile_params
+    scale, bias = select_affine(params.affine, params.next_affine, size, job, step, cfg)
+    x = shift_tile(tiles[0], params.shift, ptr, size, job, step, cfg)
+    # Where it is summed by itself, lanes not loaded must stay zero.
+    centred = centre_tile(x, mean, size, job, step, cfg) if cfg.math.correct_mean else x - mean
+    dz, third = upcast_tile(tiles[1], cfg), centred
     if cfg.math.activation is not None and not cfg.math.reuse_dz:
         z = centred * scale + bias
         if cfg.math.from_output:
             z = upcast_tile(tiles[2], cfg)
         elif ptr.residual is not None:
             z += upcast_tile(tiles[2], cfg)
+        elif ptr.signs is not None:
+            z = unpack_signs(tiles[2], dz, cfg)
+        if ptr.dprelu is not None:
+            third = zero_edges(tl.where(z > 0, 0.0, dz * z), size, job, step, cfg)
         coarse: tl.constexpr = tiles[1].dtype.primitive_bitwidth == 16
-        dz = backpropagate(dz, z, negative_slope, coarse, cfg)
-    return centred, dz, scale
+        dz = backpropagate(dz, z, params.negative_slope, coarse, cfg)
+    return centred, dz, third, scale
 
 
 @triton.jit
 def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
-    centred, dz, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
+    centred, dz, third, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
     if cfg.math.dresidual:
         store_tile(ptr.dresidual, dz, size, job, step, cfg)
     if cfg.math.source == "running" and ptr.out is not None:
         # Frozen statistics make dx independent of the sums, so one pass does it all.
         store_tile(ptr.out, dz * scale, size, job, step, cfg)
     centred, dz = zero_edges(centred, size, job, step, cfg), zero_edges(dz, size, job, step, cfg)
-    error = sums[2]
-    if cfg.math.correct_mean:
-        error += thread_sum(centred, cfg)
-    return sums[0] + thread_sum(dz, cfg), sums[1] + thread_sum(dz * centred, cfg), error
+    total = sums[2]
+    if cfg.math.correct_mean or ptr.dprelu is not None:
+        total += thread_sum(centred if cfg.math.correct_mean else third, cfg)
+    return sums[0] + thread_sum(dz, cfg), sums[1] + thread_sum(dz * centred, cfg), total
 
 
 @triton.jit
@@ -116,34 +120,40 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     sum_dz, sum_dz_xc = sum_by_channel(sums[0], sums[1])
     if cfg.math.split_mean:
         sum_dz_xc -= params.channel_mean_lo * sum_dz
-    error = tl.zeros_like(params.mean)
-    if cfg.math.correct_mean:
-        error = sum_by_set(sums[2], size, cfg)
-    if not cfg.math.pooled and (ptr.dweight is not None or ptr.dbias is not None):
+    third = tl.zeros_like(params.mean)
+    if cfg.math.correct_mean or (cfg.math.pooled and ptr.dprelu is not None):
+        third = sum_by_set(sums[2], size, cfg)
+    WANTED: tl.constexpr = (
+        ptr.dweight is not None or ptr.dbias is not None or ptr.dprelu is not None
+    )
+    if WANTED and not cfg.math.pooled:
         term, dweight = job.sample * size.terms + job.chunk, sum_dz_xc
         if cfg.math.correct_mean and cfg.launch.stage == "single":  # else batch_sum corrects it
-            mean_lo = mean_error(error, params.mean, params.rstd, ptr, size, cfg)
+            mean_lo = mean_error(third, params.mean, params.rstd, ptr, size, cfg)
             dweight -= per_channel(mean_lo, size, cfg) * sum_dz
         dweight *= forward.magnitude(params.channel_rstd, cfg)
-        store_terms(ptr, size, term, job.channel, sum_dz, dweight, job.has_channel)
+        dprelu = tl.sum(tl.sum(sums[2], 2), 0)
+        terms = (sum_dz, dweight) if ptr.dprelu is None else (sum_dz, dweight, dprelu)
+        store_terms(ptr, size, term, job.channel, terms, job.has_channel)
     if cfg.tile.weighted:
         sum_dz = tl.where(job.has_channel, sum_dz * params.weight, 0.0)
         sum_dz_xc = tl.where(job.has_channel, sum_dz_xc * params.weight, 0.0)
         sum_dz, sum_dz_xc = sum_by_group(sum_dz, sum_dz_xc, size, cfg)
-    return sum_dz, sum_dz_xc, error
+    return sum_dz, sum_dz_xc, third
 
 
 @triton.jit
 def merge(ptr, size, job, scalars, cfg: tl.constexpr):
-    sum_dz, sum_dz_xc, error, _ = load_partials(ptr, size, job, 0, cfg)
+    sum_dz, sum_dz_xc, third, _ = load_partials(ptr, size, job, 0, cfg)
     if cfg.launch.stage != "cluster":  # a cluster's partials fit one tile
         first = cfg.tile.parts
         while first < size.parts:
             more = load_partials(ptr, size, job, first, cfg)
-            sum_dz, sum_dz_xc, error = sum_dz + more[0], sum_dz_xc + more[1], error + more[2]
+            sum_dz, sum_dz_xc, third = sum_dz + more[0], sum_dz_xc + more[1], third + more[2]
             first += cfg.tile.parts
     sum_dz, sum_dz_xc = sum_pair(sum_dz, sum_dz_xc, 1)
-    return sum_dz, sum_dz_xc, tl.sum(error, 1) if cfg.math.correct_mean else tl.zeros_like(sum_dz)
+    USED: tl.constexpr = cfg.math.correct_mean or ptr.dprelu is not None
+    return sum_dz, sum_dz_xc, tl.sum(third, 1) if USED else tl.zeros_like(sum_dz)
 
 
 @triton.jit
@@ -180,23 +190,24 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
 @triton.jit
 def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """Store BatchNorm's parameter gradients, or the mean's error for `batch_sum`."""
-    sum_dz, sum_dz_xc, error = totals
+    sum_dz, sum_dz_xc, third = totals
     if cfg.math.pooled:
         if cfg.math.correct_mean:
-            sum_dz_xc -= mean_error(error, params.mean, params.rstd, ptr, size, cfg) * sum_dz
+            sum_dz_xc -= mean_error(third, params.mean, params.rstd, ptr, size, cfg) * sum_dz
         store_vector(ptr.dbias, job.group, sum_dz, job.has_group)
         store_vector(ptr.dweight, job.group, sum_dz_xc * params.rstd, job.has_group)
+        store_vector(ptr.dprelu, job.group, third, job.has_group)
         store_vector(ptr.sum_dy, job.group, sum_dz, job.has_group)
         store_vector(ptr.sum_dy_xmu, job.group, sum_dz_xc, job.has_group)
     elif cfg.math.correct_mean and cfg.launch.stage != "single" and ptr.dweight is not None:
-        shift = mean_error(error, params.mean, params.rstd, ptr, size, cfg) * params.rstd
-        tl.store(ptr.scratch + size.errors_at + job.set, shift, job.has_group)
+        error = mean_error(third, params.mean, params.rstd, ptr, size, cfg) * params.rstd
+        tl.store(ptr.scratch + size.errors_at + job.set, error, job.has_group)
 
 
 @triton.jit
 def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     tile_params, slope, offset = given
-    centred, dz, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
+    centred, dz, _, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
     dx = dz * scale
     if cfg.math.source != "running":
         dx -= centred * slope + offset

@@ -20,7 +20,7 @@ def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
     # Channels come first, so that Triton gives the mean errors the terms' register layout.
     ROWS: tl.constexpr = cfg.tile.sum_rows
     first = upcast(tl.zeros((channel.numel, ROWS), tl.float32), cfg)
-    second, first_lost, second_lost = first, first, first
+    second, third, first_lost, second_lost, third_lost = first, first, first, first, first
     start = 0
     while start < terms:
         if cfg.launch.pdl_early:
@@ -38,12 +38,16 @@ def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
             )
         first, first_lost = add_compensated(first, first_lost, first_term)
         second, second_lost = add_compensated(second, second_lost, second_term)
+        if ptr.dprelu is not None:
+            third_term = tl.load(pointers + 2 * size.channels, mask, other=0.0)
+            third, third_lost = add_compensated(third, third_lost, third_term)
         start += ROWS
     first, second = sum_pair(first, second, 1)
 
     if cfg.math.backward:
         store_vector(ptr.dbias, sample * size.channels + channel, first, has_channel)
         store_vector(ptr.dweight, sample * size.channels + channel, second, has_channel)
+        store_vector(ptr.dprelu, channel, tl.sum(third, 1), has_channel)
     else:
         samples = upcast(size.samples, cfg)
         update_running(

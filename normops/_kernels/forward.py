@@ -5,6 +5,8 @@ error. Without it, fp32 data near 10,000 would be centred only to within 0.0005.
 does not centre has a mean of 0, and saves only rstd, with a minus sign where eps has clamped it.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -20,6 +22,7 @@ from .numeric import (
     update_running,
 )
 from .scratch import load_partials, store_terms
+from .signs import store_signs
 from .sums import (
     as_tile_operand,
     broadcast_to_tile,
@@ -31,7 +34,22 @@ from .sums import (
     thread_sum,
     thread_sum_zeros,
 )
-from .tiles import centre_tile, select_affine, store_tile, zero_edges
+from .tiles import (
+    between,
+    centre_tile,
+    select_affine,
+    shift_tile,
+    store_tile,
+    tile_position,
+    zero_edges,
+)
+
+
+class Parameters(NamedTuple):
+    affine: Any  # each channel's weight and bias
+    next_affine: Any  # the next channel's, for a vector that straddles both
+    shift: Any  # these two broadcast against a tile
+    negative_slope: Any
 
 
 @triton.jit
@@ -88,14 +106,22 @@ def load_statistics(ptr, size, job, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
-    """Each channel's weight and bias, and the next channel's for a vector that straddles both."""
     affine = load_affine(ptr, size, job, 0, cfg)
-    return affine, load_affine(ptr, size, job, 1, cfg) if cfg.tile.straddles else affine
+    next_affine = load_affine(ptr, size, job, 1, cfg) if cfg.tile.straddles else affine
+    channel = job.group if cfg.math.pooled else job.channel
+    index = job.sample * size.channels + channel if cfg.math.shift_per_sample else channel
+    shift = as_tile_operand(load_vector(ptr.shift, index, job.has_channel, 0.0, cfg), cfg)
+    slope = scalars.negative_slope
+    if ptr.prelu is not None:
+        slope = as_tile_operand(load_vector(ptr.prelu, channel, job.has_channel, 0.0, cfg), cfg)
+    return Parameters(affine, next_affine, shift, slope)
 
 
 @triton.jit
-def accumulate(sums, pivot, tiles, ptr, size, job, step, cfg: tl.constexpr):
-    deviation = zero_edges(centre_tile(tiles[0], pivot, size, job, step, cfg), size, job, step, cfg)
+def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
+    shift, pivot = given
+    x = shift_tile(tiles[0], shift, ptr, size, job, step, cfg)
+    deviation = zero_edges(centre_tile(x, pivot, size, job, step, cfg), size, job, step, cfg)
     return sums[0] + thread_sum(deviation, cfg), sums[1] + thread_sum(deviation * deviation, cfg)
 
 
@@ -112,9 +138,8 @@ def moments(count, pivot, linear, square, cfg: tl.constexpr):
 @triton.jit
 def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     # The pivot is the first tile's mean: unlike a single value, no outlier takes it far away.
-    total = sum_by_set(
-        thread_sum(zero_edges(upcast_tile(tiles[0], cfg), size, job, 0, cfg), cfg), size, cfg
-    )
+    x = shift_tile(tiles[0], params.shift, ptr, size, job, 0, cfg)
+    total = sum_by_set(thread_sum(zero_edges(x, size, job, 0, cfg), cfg), size, cfg)
     pivot = prevent_fma(
         total / tl.maximum(count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg), 1.0)
     )
@@ -123,7 +148,7 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 
     sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg)
     centre = broadcast_to_tile(pivot, size, cfg)
-    sums = reduce_loop(accumulate, sums, centre, tiles, ptr, size, job, cfg)
+    sums = reduce_loop(accumulate, sums, (params.shift, centre), tiles, ptr, size, job, cfg)
     linear, square = sum_pair_by_set(sums[0], sums[1], size, cfg)
     if cfg.launch.stage == "single":
         count = set_size(size, cfg).broadcast_to(cfg.tile.groups)
@@ -218,19 +243,30 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
                 ptr.running_var, job.group, unbiased, job.has_group, scalars.momentum, cfg
             )
         else:
-            store_terms(ptr, size, job.sample, job.group, mean, unbiased, job.has_group)
+            store_terms(ptr, size, job.sample, job.group, (mean, unbiased), job.has_group)
 
 
 @triton.jit
-def normalize(params, tiles, ptr, size, job, step, cfg: tl.constexpr):
-    mean, affine, next_affine, negative_slope = params
-    scale, bias = select_affine(affine, next_affine, size, job, step, cfg)
+def folded(params, rstd, mean_lo, ptr, cfg: tl.constexpr):
+    """The parameters, with `fold_affine` done."""
+    affine = fold_affine(params.affine, rstd, mean_lo, ptr, cfg)
+    next_affine = fold_affine(params.next_affine, rstd, mean_lo, ptr, cfg)
+    return Parameters(affine, next_affine, params.shift, params.negative_slope)
+
+
+@triton.jit
+def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
+    mean, params = given
+    scale, bias = select_affine(params.affine, params.next_affine, size, job, step, cfg)
     # Centring first makes constant input give exactly the bias.
-    z = (upcast_tile(tiles[0], cfg) - mean) * scale + bias
+    z = (shift_tile(tiles[0], params.shift, ptr, size, job, step, cfg) - mean) * scale + bias
     if ptr.residual is not None:
         z += upcast_tile(tiles[2], cfg)
+    if ptr.signs is not None:
+        origin, mask, lane = tile_position(size, job, step, cfg)
+        store_signs(z, ptr, origin, job.offsets, mask & between(lane, job.begin, job.end, cfg), cfg)
     coarse: tl.constexpr = ptr.out.dtype.element_ty.primitive_bitwidth == 16
-    store_tile(ptr.out, activate(z, negative_slope, coarse, cfg), size, job, step, cfg)
+    store_tile(ptr.out, activate(z, params.negative_slope, coarse, cfg), size, job, step, cfg)
 
 
 @triton.jit
@@ -239,10 +275,5 @@ def apply(coeffs, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
         save_statistics(coeffs, tl.where(job.has_group, job.part, 1) == 0, ptr, job, cfg)
     mean = broadcast_to_tile(coeffs[0], size, cfg)
     rstd, mean_lo = per_channel(coeffs[1], size, cfg), per_channel(coeffs[2], size, cfg)
-    affine, next_affine = (
-        fold_affine(params[0], rstd, mean_lo, ptr, cfg),
-        fold_affine(params[1], rstd, mean_lo, ptr, cfg),
-    )
-    apply_loop(
-        normalize, (mean, affine, next_affine, scalars.negative_slope), tiles, ptr, size, job, cfg
-    )
+    given = mean, folded(params, rstd, mean_lo, ptr, cfg)
+    apply_loop(normalize, given, tiles, ptr, size, job, cfg)

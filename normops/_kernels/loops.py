@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from .tiles import load_tile, prefetch_tile
+from .signs import load_signs
+from .tiles import load_mask, load_tile, prefetch_tile, tile_position
 
 
 @triton.jit
 def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
-    """A tile each of x, dy and the residual. The compiler drops the loads that go unused."""
+    """A tile each of x, dy and the residual or signs. The compiler drops unused loads."""
     x = load_tile(ptr.x, size, job, step, last_use, cfg)
     dy, residual = x, x
     if cfg.math.backward:
@@ -17,6 +18,9 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
         )
     if ptr.residual is not None:
         residual = load_tile(ptr.residual, size, job, step, last_use, cfg)
+    elif ptr.signs is not None:
+        origin, _, _ = tile_position(size, job, step, cfg)
+        residual = load_signs(ptr, origin, job.offsets, load_mask(size, job, step, cfg), cfg)
     return x, dy, residual
 
 

@@ -2,7 +2,7 @@
 
 partials       [4, set, part]               from reduce to merge
 coefficients   [4, set]                     from a merge launch to apply
-terms          [sample, term, 2, channel]   from reduce to batch_sum
+terms          [sample, term, 2, channel]   from reduce to batch_sum; 3 with PReLU
 mean errors    [set]                        from merge to batch_sum
 """
 
@@ -62,12 +62,11 @@ def load_coefficients(ptr, size, job, cfg: tl.constexpr):
 
 @triton.jit
 def term_pointers(ptr, size, term, channel):
-    """The first of a pair of terms. The second is `size.channels` further on."""
-    return ptr.scratch + size.terms_at + term * 2 * size.channels + channel
+    """Of the first plane. Each other is `size.channels` further on."""
+    PLANES: tl.constexpr = 2 if ptr.dprelu is None else 3
+    return ptr.scratch + size.terms_at + term * PLANES * size.channels + channel
 
 
 @triton.jit
-def store_terms(ptr, size, term, channel, first, second, mask):
-    pointers = term_pointers(ptr, size, term, channel)
-    tl.store(pointers, first, mask)
-    tl.store(pointers + size.channels, second, mask)
+def store_terms(ptr, size, term, channel, values, mask):
+    store_planes(term_pointers(ptr, size, term, channel), size.channels, values, mask)

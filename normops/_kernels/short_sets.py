@@ -19,6 +19,7 @@ from . import backward, forward
 from .activations import activate, backpropagate
 from .numeric import downcast, fast_divmod, load_vector, prevent_fma, upcast, upcast_tile
 from .scratch import store_terms
+from .signs import load_signs, store_signs, unpack_signs
 from .sums import set_size
 from .tiles import clip, prefetch_vectors, round_down
 
@@ -32,6 +33,12 @@ class Sets(NamedTuple):
     set: Any  # [samples, 1, groups]
     has_group: Any
     sets: Any
+
+
+class Parameters(NamedTuple):
+    weight: Any
+    bias: Any
+    shift: Any
 
 
 @triton.jit
@@ -76,6 +83,12 @@ def locate(tile, size, cfg: tl.constexpr):
 def load_tile(pointer, sets, cfg: tl.constexpr):
     tile = tl.load(pointer + sets.origin + sets.offsets, sets.mask, other=0.0)
     return upcast_tile(tile, cfg)
+
+
+@triton.jit
+def load_x(params, ptr, sets, cfg: tl.constexpr):
+    x = load_tile(ptr.x, sets, cfg)
+    return x if ptr.shift is None else tl.where(sets.mask, x + params.shift, 0.0)
 
 
 @triton.jit
@@ -130,23 +143,23 @@ def channels_of(block, size, cfg: tl.constexpr):
 
 @triton.jit
 def load_operand(pointer, channel, mask, default: tl.constexpr, cfg: tl.constexpr):
-    """A weight or a bias, shaped to broadcast against a tile."""
+    """A value for each channel, shaped to broadcast against a tile."""
     value = load_vector(pointer, channel, mask, default, cfg)
     return value[None, :, None] if cfg.tile.channel_rows else value[None, None, :]
 
 
 @triton.jit
-def before_activation(standard, affine, ptr, sets, cfg: tl.constexpr):
-    z = standard * affine[0] + affine[1]
+def before_activation(standard, params, ptr, sets, cfg: tl.constexpr):
+    z = standard * params.weight + params.bias
     if ptr.residual is not None:
         z += load_tile(ptr.residual, sets, cfg)
     return z
 
 
 @triton.jit
-def normalize(affine, ptr, size, sets, scalars, cfg: tl.constexpr):
+def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     """Forward for one tile. Returns its sets' terms for the running statistics."""
-    x, count = load_tile(ptr.x, sets, cfg), set_size(size, cfg)
+    x, count = load_x(params, ptr, sets, cfg), set_size(size, cfg)
     if cfg.math.form == "centred":
         pivot = prevent_fma(sum_by_set(x, cfg) / count)
         deviation = tl.where(sets.mask, x - per_lane(pivot, cfg), 0.0)
@@ -160,7 +173,9 @@ def normalize(affine, ptr, size, sets, scalars, cfg: tl.constexpr):
     mean, rstd, mean_lo = coeffs
     if cfg.math.form == "centred":
         x = x - per_lane(mean, cfg) - per_lane(mean_lo, cfg)
-    z = before_activation(x * per_lane(forward.magnitude(rstd, cfg), cfg), affine, ptr, sets, cfg)
+    z = before_activation(x * per_lane(forward.magnitude(rstd, cfg), cfg), params, ptr, sets, cfg)
+    if ptr.signs is not None:
+        store_signs(z, ptr, sets.origin, sets.offsets, sets.mask, cfg)
     coarse: tl.constexpr = ptr.out.dtype.element_ty.primitive_bitwidth == 16
     store_tile(ptr.out, activate(z, scalars.negative_slope, coarse, cfg), sets)
     unbiased = totals[3] / (count - 1)
@@ -168,9 +183,9 @@ def normalize(affine, ptr, size, sets, scalars, cfg: tl.constexpr):
 
 
 @triton.jit
-def differentiate(affine, ptr, size, sets, scalars, cfg: tl.constexpr):
+def differentiate(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     """Backward for one tile. Returns each value's terms for dbias and dweight."""
-    centred, dz = load_tile(ptr.x, sets, cfg), load_tile(ptr.dy, sets, cfg)
+    centred, dz = load_x(params, ptr, sets, cfg), load_tile(ptr.dy, sets, cfg)
     mean, rstd, mean_lo = backward.load_statistics(ptr, size, sets, scalars, cfg)
     if cfg.math.form == "centred":
         centred = tl.where(sets.mask, centred - per_lane(mean, cfg), 0.0)
@@ -182,14 +197,16 @@ def differentiate(affine, ptr, size, sets, scalars, cfg: tl.constexpr):
     if cfg.math.activation is not None:
         if cfg.math.from_output:
             z = load_tile(ptr.residual, sets, cfg)
+        elif ptr.signs is not None:
+            z = unpack_signs(load_signs(ptr, sets.origin, sets.offsets, sets.mask, cfg), dz, cfg)
         else:
-            z = before_activation(standard, affine, ptr, sets, cfg)
+            z = before_activation(standard, params, ptr, sets, cfg)
         coarse: tl.constexpr = ptr.dy.dtype.element_ty.primitive_bitwidth == 16
         dz = backpropagate(dz, z, scalars.negative_slope, coarse, cfg)
     if cfg.math.dresidual:
         store_tile(ptr.dresidual, dz, sets)
     if ptr.out is not None:
-        weighted = dz * affine[0]
+        weighted = dz * params.weight
         sum_dz, sum_dz_xc = sum_by_set(weighted, cfg), sum_by_set(weighted * centred, cfg)
         slope, offset = backward.line(sum_dz, sum_dz_xc, rstd, set_size(size, cfg), cfg)
         dx = weighted * scale - (centred * per_lane(slope, cfg) + per_lane(offset, cfg))
@@ -210,13 +227,13 @@ def thread_sum(tile, cfg: tl.constexpr):
 
 
 @triton.jit
-def run_tile(tile, affine, ptr, size, scalars, cfg: tl.constexpr):
+def run_tile(tile, params, ptr, size, scalars, cfg: tl.constexpr):
     if cfg.tile.prefetch > 0:  # past the last tile, nothing is inside the mask
         prefetch(ptr, locate(tile + size.programs, size, cfg), cfg)
     if cfg.math.backward:
-        terms = differentiate(affine, ptr, size, locate(tile, size, cfg), scalars, cfg)
+        terms = differentiate(params, ptr, size, locate(tile, size, cfg), scalars, cfg)
     else:
-        terms = normalize(affine, ptr, size, locate(tile, size, cfg), scalars, cfg)
+        terms = normalize(params, ptr, size, locate(tile, size, cfg), scalars, cfg)
     return terms
 
 
@@ -238,22 +255,23 @@ def leave_terms(first, second, index, ptr, size, cfg: tl.constexpr):
     else:
         term, channel = chunk, block * cfg.tile.groups + tl.arange(0, cfg.tile.groups)
         first, second, mask = first / size.samples, second / size.samples, channel < size.groups
-    store_terms(ptr, size, term.to(tl.int64), channel, first, second, mask)
+    store_terms(ptr, size, term.to(tl.int64), channel, (first, second), mask)
 
 
 @triton.jit
 def short_sets(index, ptr, size, scalars, cfg: tl.constexpr):
     _, block = fast_divmod(index, size.blocks, size.inv_blocks)
     channel, _, has_channel = channels_of(block, size, cfg)
-    affine = (
+    params = Parameters(
         load_operand(ptr.weight, channel, has_channel, 1.0, cfg),
         load_operand(ptr.bias, channel, has_channel, 0.0, cfg),
+        load_operand(ptr.shift, channel, has_channel, 0.0, cfg),
     )
     if cfg.tile.loops:
         first, second, tile = zero_terms(cfg), zero_terms(cfg), index
         while tile < size.tiles:
-            terms = run_tile(tile, affine, ptr, size, scalars, cfg)
+            terms = run_tile(tile, params, ptr, size, scalars, cfg)
             first, second, tile = first + terms[0], second + terms[1], tile + size.programs
         leave_terms(first, second, index, ptr, size, cfg)
     else:
-        run_tile(index, affine, ptr, size, scalars, cfg)
+        run_tile(index, params, ptr, size, scalars, cfg)

@@ -243,14 +243,16 @@ def prefetch_tile(pointer, size, job, step, cfg: tl.constexpr):
 def prefetch_vectors(pointer, offsets, mask, cfg: tl.constexpr):
     tl.inline_asm_elementwise(
         "@$2 prefetch.global.L2 [$1];", "=r,l,b",
-        [pointer + per_vector(offsets, cfg), per_vector(mask, cfg)],
+        [pointer + every(cfg.tile.vector, offsets), every(cfg.tile.vector, mask)],
         tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 
 
 @triton.jit
-def per_vector(tile, cfg: tl.constexpr):
-    for _ in tl.static_range(cfg.tile.vector.bit_length() - 1):
+def every(STEP: tl.constexpr, tile):
+    """`tile.flatten()[::STEP]`, for a power of two."""
+    tile = tile.reshape(tile.numel)
+    for _ in tl.static_range(STEP.bit_length() - 1):
         tile, _odd = tl.split(tile.reshape(tile.numel // 2, 2))
     return tile
 
@@ -268,7 +270,16 @@ def zero_edges(tile, size, job, step, cfg: tl.constexpr):
 @triton.jit
 def centre_tile(tile, centre, size, job, step, cfg: tl.constexpr):
     """`tile - centre`, except that lanes not loaded stay zero. It is one multiply-add a value."""
-    return upcast_tile(tile, cfg) - centre * upcast(load_mask(size, job, step, cfg), cfg)
+    return tile - centre * upcast(load_mask(size, job, step, cfg), cfg)
+
+
+@triton.jit
+def shift_tile(tile, shift, ptr, size, job, step, cfg: tl.constexpr):
+    """A tile of x as the norm sees it. Lanes not loaded stay zero."""
+    tile = upcast_tile(tile, cfg)
+    if ptr.shift is not None:
+        tile = centre_tile(tile, -shift, size, job, step, cfg)
+    return tile
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._kernels.arguments import Config, LaunchConfig, MathConfig, Sizes, TileConfig
 from . import short_sets
-from .problem import Hardware, Problem
+from .problem import Hardware
 from .schedule import Schedule
 from .tiling import WARP, Tiling, ceil_div, is_ragged, power_of_two, straddles
 
@@ -40,7 +40,7 @@ def launches_for(
     """`ranks` is the number of partials, where SyncBatchNorm's ranks have made them."""
     problem, tiling = schedule.problem, schedule.tiling
     if schedule.name == "short_sets":
-        return _short_sets(problem, hardware, norm, math, sums_batch)
+        return _short_sets(schedule, hardware, norm, math, sums_batch)
     sets = problem.samples * problem.groups
     parts = tiling.parts * (problem.width if schedule.columns else 1)
     single = schedule.name == "single"
@@ -48,7 +48,10 @@ def launches_for(
     terms = tiling.chunks if problem.backward else 1
     coefficients = 1 if schedule.name == "three_stage" else 0
     terms_at = 0 if single or not problem.reduces else 4 * sets * (parts + coefficients)
-    errors_at = terms_at + (2 * problem.samples * terms * problem.channels if sums_batch else 0)
+    planes = 3 if problem.prelu else 2
+    errors_at = terms_at + (
+        planes * problem.samples * terms * problem.channels if sums_batch else 0
+    )
     scratch = errors_at + (sets if sums_batch and leaves_errors else 0)
 
     def tiled(stage: str, tiling: Tiling, merges: bool = False) -> Launch:
@@ -99,10 +102,12 @@ def launches_for(
 
 
 def _short_sets(
-    problem: Problem, hardware: Hardware, norm: str, math: MathConfig, sums_batch: bool
+    schedule: Schedule, hardware: Hardware, norm: str, math: MathConfig, sums_batch: bool
 ) -> Launches:
-    tile, warps = short_sets.tile_of(problem, hardware, sums_batch)
-    sizes = short_sets.sizes_of(problem, hardware, sums_batch)
+    tile, warps = short_sets.tile_of(schedule.problem, schedule.tile)
+    if sums_batch:
+        tile = replace(tile, loops=True, prefetch=schedule.prefetch if tile.vector > 1 else 0)
+    sizes = short_sets.sizes_of(schedule.problem, hardware, tile, warps)
     config = Config(math, tile, LaunchConfig(norm, "short_sets", warps, hardware.nvidia))
     launches = [Launch(config, sizes.programs, sizes)]
     if sums_batch:  # of terms that are corrected and divided by the samples already

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from .._kernels.arguments import MathConfig, Tensors
-from . import layout, short_sets
+from . import layout, short_sets, signs
 from .launches import Launch, Launches, launches_for
 from .layout import Order
 from .problem import Hardware, Problem
@@ -63,7 +63,8 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
         strides = (
             layout.strides_in(order, tensor.shape) if full else layout.contiguous(tensor.shape)
         )
-        if not layout.has_layout(tensor, strides):
+        misaligned = full and "signs" in tensors and not tensor.aligned  # they need whole vectors
+        if misaligned or not layout.has_layout(tensor, strides):
             pointers[name] = staging = allocate(tensor._replace(strides=strides))
             if name in inputs:
                 copies_in.append(Copy(staging.slot, tensor.slot))
@@ -126,6 +127,7 @@ def problem_of(spec: Spec) -> Problem:
     only_dx = _present(spec.outputs).keys() - {"dresidual"} == {"out"}
     frozen_sums = backward and norm.source == "running" and not only_dx
     full_size = [t for name, t in _present(spec.inputs).items() if name in FULL_SIZE]
+    mask = spec.inputs.signs or spec.outputs.signs
     return Problem(
         samples=samples,
         rows=rows,
@@ -136,12 +138,19 @@ def problem_of(spec: Spec) -> Problem:
         pooled=norm.pooled,
         backward=backward,
         fused=norm.activation is not None,
-        per_sample=norm.per_sample,
+        per_sample=norm.per_sample or _shifts_per_sample(spec),
+        shift=spec.inputs.shift is not None,
+        prelu=spec.inputs.prelu is not None,
+        sign_bits=math.prod(x.shape) // math.prod(mask.shape) if mask else 1,
         channel_rows=channel_rows,
-        aligned=all(t.aligned or not layout.has_layout(t, strides) for t in full_size),
+        aligned=all(t.aligned or mask or not layout.has_layout(t, strides) for t in full_size),
         reduces=norm.source == "input" or frozen_sums,
         applies=spec.outputs.out is not None and not frozen_sums,
     )
+
+
+def _shifts_per_sample(spec: Spec) -> bool:
+    return spec.inputs.shift is not None and spec.inputs.shift.shape[0] > 1
 
 
 def _present(fields: Any) -> dict[str, Any]:
@@ -153,6 +162,8 @@ def _memory_order(spec: Spec) -> Order:
     present = _present(spec.inputs) | _present(spec.outputs)
     tensors = [present[name] for name in FULL_SIZE if name in present]
     shape = tensors[0].shape
+    if "signs" in present:
+        return signs.order_of(present["signs"], len(shape))
     orders = [layout.order_of(tensor) for tensor in tensors] + [tuple(range(len(shape)))]
     if spec.norm.per_position:
         # Positions keep their order, so that both directions number the sets alike.
@@ -173,7 +184,7 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
     norm, outputs, backward = spec.norm, spec.outputs, spec.direction == "backward"
     if "dy" in spec.returns and not any(outputs):  # a gradient only passes through
         return "none", Launches((), 0, 0)
-    own_statistics = norm.source == "input"
+    problem, own_statistics = problem_of(spec), norm.source == "input"
     config = MathConfig(
         backward=backward,
         fp64=spec.inputs.x.dtype == "float64",
@@ -181,6 +192,7 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
         form=norm.form,
         pooled=norm.pooled,
         per_sample=norm.per_sample,
+        shift_per_sample=_shifts_per_sample(spec),
         packed=spec.statistics == "packed",
         split_mean=own_statistics and spec.statistics == "packed" and norm.form == "centred",
         correct_mean=own_statistics and spec.statistics == "rounded" and backward,
@@ -188,9 +200,11 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
         dresidual=outputs.dresidual is not None,
         activation=norm.activation,
         from_output=spec.from_output,
+        sign_bits=problem.sign_bits,
     )
-    sums_batch = not norm.pooled and any([spec.running, outputs.dweight, outputs.dbias])
+    gradients = outputs.dweight, outputs.dbias, outputs.dprelu
+    sums_batch = not norm.pooled and any([spec.running, *gradients])
     ranks = math.prod(spec.inputs.counts.shape) if spec.inputs.counts else 0
-    chosen = schedule(problem_of(spec), hardware, choice)
+    chosen = schedule(problem, hardware, choice)
     name = chosen.name if chosen.problem.reduces else "elementwise"
     return name, launches_for(chosen, hardware, norm.name, config, sums_batch, ranks)

@@ -21,7 +21,10 @@ class Problem:
     reduces: bool = True  # whether it has these two steps
     applies: bool = True
     fused: bool = False  # with an activation, which takes registers
-    per_sample: bool = False  # weight and bias are (N, C)
+    per_sample: bool = False  # weight and bias, or the shift, are (N, C)
+    shift: bool = False
+    prelu: bool = False
+    sign_bits: int = 1  # values that share a byte of a bit mask, and so must share a vector
     # A channel norm of channels-first input: its channels are the rows, its positions `channels`.
     channel_rows: bool = False
 

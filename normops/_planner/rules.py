@@ -39,8 +39,8 @@ class Choice:
 
 def choose(problem: Problem, hardware: Hardware) -> Choice:
     """The first rule that applies, from the fewest launches to the most."""
-    if _has_short_sets(problem):
-        return Choice("short_sets", STREAMING)
+    if choice := _short_sets(problem):
+        return choice
     if problem.channels_last:
         if not problem.reduces:
             return Choice("three_stage", LONG_ROWS)
@@ -82,17 +82,25 @@ def _can_cluster(problem: Problem, hardware: Hardware) -> bool:
 
 SMALL_SAMPLE = KIB  # with a program for each sample, starting them takes longer than their work
 FEW_POSITIONS = 4  # of a channel in a sample: its terms would be as large as its values
+TINY_SET = 8  # values: with fewer, the statistics take as many registers as the values
 MANY_SAMPLES = 256  # fewer leave few terms, and little for a program to add up
 # `batch_sum` goes through the samples in series, which then takes longer than reading them.
 SERIAL_SAMPLES, SERIAL_SAMPLE_MAX = 4096, 16 * KIB
 
 
-def _has_short_sets(problem: Problem) -> bool:
+def _short_sets(problem: Problem) -> Choice | None:
     short = problem.sample_bytes <= SMALL_SAMPLE or problem.rows * problem.span <= FEW_POSITIONS
     if problem.backward:
         serial = problem.samples >= SERIAL_SAMPLES and problem.sample_bytes <= SERIAL_SAMPLE_MAX
         short = serial or (short and problem.samples >= MANY_SAMPLES)
-    return short and short_sets.fits(problem)
+    # Backward holds x, dy and two sums for each value, and forward only x.
+    vectors = 2 if problem.backward else 4
+    if problem.set_bytes < TINY_SET * problem.itemsize:
+        vectors //= 2
+    tile = Tile(warps=4, vectors=vectors, line=MIN_LINE)
+    if problem.channel_rows or (short and short_sets.fits(problem, tile)):
+        return Choice("short_sets", tile, prefetch=PREFETCH)
+    return None
 
 
 # Channels last

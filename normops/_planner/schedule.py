@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from . import short_sets
 from .problem import Hardware, Problem
 from .rules import Choice, choose
-from .tiling import Tiling, ceil_div, fit
+from .tiling import Tile, Tiling, ceil_div, fit
 
 
 @dataclass(frozen=True)
 class Schedule:
     name: str
     problem: Problem  # as the kernel sees it
+    tile: Tile
     tiling: Tiling
     apply_tiling: Tiling
     lag: int
@@ -24,7 +25,7 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
     name = choice.schedule
     if problem.channel_rows:
         name = "short_sets"  # the only one that has weights along the rows
-    elif name == "short_sets" and not short_sets.fits(problem):
+    elif name == "short_sets" and not short_sets.fits(problem, choice.tile):
         name = "three_stage"
     if not problem.reduces or (not problem.applies and name not in ("single", "short_sets")):
         name = "three_stage"
@@ -46,7 +47,7 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
         apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
     lag = _lag(problem, tiling, choice.lag_bytes) if name == "pipelined" else 0
     prefetch = choice.prefetch if hardware.nvidia else 0
-    return Schedule(name, problem, tiling, apply_tiling, lag, prefetch, columns)
+    return Schedule(name, problem, choice.tile, tiling, apply_tiling, lag, prefetch, columns)
 
 
 def _lag(problem: Problem, tiling: Tiling, slack_bytes: int) -> int:

@@ -118,6 +118,7 @@ def straddles(problem: Problem, tiling: Tiling) -> bool:
     """Whether spans are short, and every vector lies in one set and in at most two spans."""
     return (
         is_ragged(problem, tiling.vector)
+        and not (problem.shift or problem.prelu)  # only weight and bias follow a vector across
         and problem.width * problem.span % tiling.vector == 0
         and tiling.vector < problem.span < MAX_STRADDLING_VECTORS * tiling.vector
     )

@@ -14,7 +14,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from normops._planner import layout
 from normops._planner.plan import plan
+from normops._planner.signs import signs_for
 from normops._runtime import launcher
 from tools.cases import Case, read
 from tools.sweep import describe
@@ -36,9 +38,28 @@ CASES = [
 ]
 
 
-def kernels(case, backward, hardware, activation="silu"):
-    spec = describe(case, backward)
-    planned = plan(spec._replace(norm=spec.norm._replace(activation=activation)), hardware, 16)
+def with_form(spec, form):
+    """`form` is an activation, "prelu" with a shift, or "bit mask"."""
+    x, vector, inputs, outputs = spec.inputs.x, spec.inputs.weight, {}, {}
+    if form == "prelu":
+        form, outputs = "leaky_relu", {"dprelu": spec.outputs.dweight}
+        shift = layout.dense([1, x.shape[1], *[1] * len(x.shape[2:])], vector.dtype)
+        inputs = {"shift": shift._replace(slot=0), "prelu": vector}
+    elif form == "bit mask":
+        form, mask = "relu", signs_for(spec.norm, x)
+        inputs, outputs = {"residual": x}, {"signs": mask}
+        if spec.direction == "backward":
+            inputs, outputs = {"signs": mask._replace(slot=0)}, {"dresidual": x}
+    return spec._replace(
+        norm=spec.norm._replace(activation=form),
+        inputs=spec.inputs._replace(**inputs),
+        outputs=spec.outputs._replace(**outputs),
+    )
+
+
+def kernels(case, backward, hardware, form="silu"):
+    spec = with_form(describe(case, backward), form)
+    planned = plan(spec, hardware, 16)
     for launch, kernel in zip(planned.launches, launcher.compile_plan(planned), strict=True):
         yield launch.config, kernel, launcher.parameter_types(planned, launch.sizes)
 

@@ -45,6 +45,45 @@ def test_fusion_on_schedule(schedule, layout):
     ).check(DEVICE)  # fmt: skip
 
 
+FUSIONS = {
+    "shift": {"shift": "shared", "activation": "silu"},
+    "prelu": {"shift": "shared", "activation": "leaky_relu", "prelu": True},
+    "bit mask": {"activation": "relu", "residual": "first"},
+}
+
+
+@pytest.mark.parametrize("fusion", FUSIONS)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    "trial",
+    [
+        Trial("group", (2, 24, 7, 7), 3, BF16),
+        Trial("group", (2, 24, 3, 8), 4, layout="last"),
+        Trial("batch", (5, 4, 6, 10), dtype=F16, parameter_dtype=torch.float32),
+        Trial("batch", (3, 8, 5, 5), layout="last", training=False),
+    ],
+    ids=["straddling", "uneven", "batch", "frozen"],
+)
+def test_general_form(trial, schedule, fusion):
+    changes = {"route": "functional", "choice": SCHEDULES[schedule], **FUSIONS[fusion]}
+    dataclasses.replace(trial, **changes).check(DEVICE)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_shift_by_sample_and_over_channels(layout):
+    common = {"layout": layout, "route": "functional"}
+    Trial("group", (3, 8, 5, 9), 2, shift="per_sample", input_gradient=False, **common).check(
+        DEVICE
+    )
+    Trial("rms", (3, 6, 5, 9), shift="shared", **common).check(DEVICE)
+
+
+@pytest.mark.parametrize("layout", ["offset", "video", "sliced"])
+def test_bit_mask_of_other_layouts(layout):
+    fusion = {"route": "functional", "activation": "leaky_relu", "residual": "last"}
+    Trial("group", (2, 8, 4, 8), 2, BF16, layout, dy_layout="offset", **fusion).check(DEVICE)
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_rows_and_span_at_once(schedule):
     trial = Trial("group", (2, 4, 3, 5, 12), 2, layout="video", route="functional")

@@ -1,0 +1,278 @@
+"""Grow a norm over the ops around it, as far as that is safe."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from .._fused import ops
+from .._kernels.arguments import Tensors
+from .._planner.spec import Norm
+from .._runtime import signature
+from . import strides
+from .effects import Effects, name_of, storages, value
+from .patterns import (
+    ADDS,
+    CONVOLUTIONS,
+    DROPOUTS,
+    FUSED_ACTIVATIONS,
+    MULTIPLIES,
+    PRELUS,
+    Match,
+    Skipped,
+    Table,
+    consumers,
+    read,
+)
+
+
+def _constant(argument: Any, kind: type) -> Any:
+    """A symbolic number is specialized, as stock's op would have it."""
+    number = value(argument)
+    symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+    if not (isinstance(number, int | float) or symbolic) or has_free_unbacked_symbols(
+        [number][:symbolic]
+    ):
+        raise Skipped("one of its scalars is known only at run time")
+    return kind(number)
+
+
+def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
+    """Grow a norm as far as is safe. `taken` are other matches' nodes."""
+    (node,) = found.nodes
+    if not taken.isdisjoint([node, *found.inner]):
+        raise Skipped("it is part of another norm")
+    found = replace(
+        found,
+        groups=_constant(found.groups, int),
+        training=_constant(found.training, bool),
+        momentum=_constant(found.momentum, float),
+        eps=_constant(found.eps, float),
+    )
+    inputs = [each for each in found.tensors if each is not None]
+    if not all(isinstance(each, Node) and effects.is_reliable(each) for each in [node, *inputs]):
+        raise Skipped("one of its tensors is a subclass, or may change shape in place")
+    fakes = Tensors(*map(value, found.tensors))
+    if found.spelling:  # its vectors are shaped to broadcast
+        fakes = Tensors(fakes.x, *(t if t is None else t.reshape(-1) for t in fakes[1:]))
+    dtype = signature.name_of(value(node).dtype)
+    if found.eps <= 0 or not ops.kernels_take(_norm_of(found), fakes, dtype):
+        raise Skipped(
+            "the kernels do not take its arguments, or its sizes are known only at run time"
+        )
+    saved = [found.tensors.x, found.tensors.weight]
+    saved += [] if found.training else [found.tensors.running_mean, found.tensors.running_var]
+    if value(node).requires_grad and effects.is_written(saved, node):
+        raise Skipped("one of its tensors may be changed in place before backward")
+
+    candidates = [found]
+    while grown := _grow(candidates[-1], effects, taken):
+        candidates.append(grown)
+    # In other layouts, fake tensors do not always have the strides that real ones get.
+    for each in reversed(candidates):
+        if strides.format_of(value(node)) and strides.format_of(value(each.nodes[-1])):
+            each = _with_shift(each, effects, taken) or each
+            return _with_conv_bias(each, effects) or each
+    raise Skipped("its result is neither contiguous nor channels last")
+
+
+def _norm_of(found: Match) -> Norm:
+    return Norm.of(found.norm, found.groups, found.training)
+
+
+def _takes_samples(found: Match) -> bool:
+    """Whether its vectors may differ by sample."""
+    return not (_norm_of(found).pooled or _norm_of(found).per_position)
+
+
+def _is_operand(node: Any, x: Node, effects: Effects) -> bool:
+    """Whether a kernel can read it beside x."""
+    if not (isinstance(node, Node) and effects.is_reliable(node)):
+        return False
+    fakes = value(node), value(x)
+    wide = {torch.promote_types(each.dtype, torch.float32) for each in fakes}
+    usable = fakes[0].is_floating_point() and not has_free_unbacked_symbols(fakes[0])
+    return usable and fakes[0].device == fakes[1].device and len(wide) == 1
+
+
+def _is_vector(node: Any, found: Match, effects: Effects) -> bool:
+    """Whether it broadcasts to x with a value for each channel, or each sample's channels."""
+    if not _is_operand(node, found.tensors.x, effects):
+        return False
+    samples, channels, *sides = value(found.tensors.x).shape
+    rest = channels, *[1] * len(sides)
+    shapes = [rest, (1, *rest), *[(samples, *rest)] * _takes_samples(found)]
+    return any(strides.are_equal(value(node).shape, shape) for shape in shapes)
+
+
+def _keeps_dtype(node: Node, found: Match) -> bool:
+    dtype = value(found.tensors.x).dtype
+    return value(node).dtype in (dtype, torch.promote_types(dtype, torch.float32))
+
+
+# Before the norm
+
+
+def _is_absorbable(node: Node, found: Match, effects: Effects) -> bool:
+    """Whether nothing but the norm sees this node's result, which is its x."""
+    first, reads = found.nodes[0], list(found.operands.values())
+    return (
+        set(consumers(node)) <= {*found.inner, first}
+        and reads.count(node) == 1
+        and effects.region[node] == effects.region[first]
+    )
+
+
+def _can_wait(operand: Any, reader: Node, found: Match, effects: Effects) -> bool:
+    """Whether it keeps the value that `reader` saw until the fused op and its backward read it."""
+    last = found.nodes[-1]
+    return not effects.is_written([operand], reader, None if value(last).requires_grad else last)
+
+
+def _with_shift(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
+    add = found.tensors.x
+    operands = read(ADDS, add)
+    if not operands or _is_in_place(add) or add in taken or not _is_absorbable(add, found, effects):
+        return None
+    for x, shift in (operands, operands[::-1]):
+        if (
+            _is_vector(shift, found, effects)
+            and _is_operand(x, add, effects)
+            and strides.are_equal(value(x).shape, value(add).shape)
+            and value(x).dtype == value(add).dtype
+            and all(_can_wait(each, add, found, effects) for each in (x, shift))
+            # Stock saves the sum.
+            and not (value(found.nodes[-1]).requires_grad and effects.is_exposed(x))
+        ):
+            found = replace(found, spelling=(add, *found.spelling), inner=(add, *found.inner))
+            return replace(found, tensors=found.tensors._replace(x=x), shift=shift)
+    return None
+
+
+def _with_conv_bias(found: Match, effects: Effects) -> Match | None:
+    """cuDNN leaves a bias to a pass of its own."""
+    conv = found.tensors.x
+    weight, bias = read(CONVOLUTIONS, conv) or (None, None)
+    if not (_is_operand(bias, conv, effects) and _is_absorbable(conv, found, effects)):
+        return None
+    batched = value(weight).dim() == value(conv).dim()
+    if batched and value(bias).dim() == 1 and _can_wait(bias, conv, found, effects):
+        return replace(found, conv_bias=bias)
+    return None
+
+
+# After the norm
+
+
+def _grow(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
+    last, tensors = found.nodes[-1], found.tensors
+    if len(consumers(last)) != 1:
+        return None
+    (user,) = consumers(last)
+    # The fused op runs where its last node stood, so nothing on the way may disturb it.
+    buffers = [tensors.running_mean, tensors.running_var]
+    if (
+        user in taken
+        or not effects.is_reliable(user)
+        or effects.region[user] != effects.region[last]
+        or effects.is_written(found.operands.values(), last, user)
+        or effects.is_used(buffers, last, user)
+    ):
+        return None
+    found = replace(found, nodes=(*found.nodes, user))
+    if read(DROPOUTS, user):
+        return found
+    if found.activation:
+        return None
+    if other := _other_operand(MULTIPLIES, last, user):
+        return None if found.scale else _with_vector(found, "scale", other, effects)
+    if other := _other_operand(ADDS, last, user):
+        return _with_vector(found, "offset", other, effects) or _with_residual(
+            found, other, effects
+        )
+    if operands := read(PRELUS, user):
+        return _with_prelu(found, operands[1], effects) if operands[1] is not last else None
+    if activation := read(FUSED_ACTIVATIONS, user):
+        name, slope = activation
+        return _with_activation(found, name, slope, effects)
+    return None
+
+
+def _is_in_place(node: Node) -> bool:
+    return name_of(node) in ("iadd", "add_", "imul", "mul_")
+
+
+def _other_operand(table: Table, last: Node, user: Node) -> Node | None:
+    """Of a binary op that does not write to it."""
+    first, second = read(table, user) or (last, last)
+    other = second if first is last else None if _is_in_place(user) else first
+    return other if isinstance(other, Node) and other is not last else None
+
+
+def _with_vector(found: Match, name: str, vector: Node, effects: Effects) -> Match | None:
+    """It is folded into the weight and the bias of each sample."""
+    node, tensors = found.nodes[-1], found.tensors
+    if found.offset or tensors.residual or not _takes_samples(found):
+        return None
+    if not (_is_vector(vector, found, effects) and _keeps_dtype(node, found)):
+        return None
+    saved = [tensors.x, tensors.weight, tensors.bias]
+    if value(node).requires_grad and (
+        effects.is_written(saved, found.nodes[0]) or effects.is_written([vector], node)
+    ):
+        return None
+    return replace(found, **{name: vector})  # type: ignore[arg-type]
+
+
+def _with_prelu(found: Match, slopes: Any, effects: Effects) -> Match | None:
+    node, x = found.nodes[-1], found.tensors.x
+    if found.scale or found.offset or _norm_of(found).per_position:
+        return None
+    if not (_is_operand(slopes, x, effects) and _keeps_dtype(node, found)):
+        return None
+    # If only the slopes need a gradient, stock saves nothing of the norm.
+    if value(node).requires_grad and effects.is_written([x, found.tensors.weight], found.nodes[0]):
+        return None
+    found = replace(found, activation="leaky_relu", tensors=found.tensors._replace(prelu=slopes))
+    return found if _can_recompute(found, effects) else None
+
+
+def _with_residual(found: Match, other: Node, effects: Effects) -> Match | None:
+    if found.tensors.residual or not effects.is_reliable(other):
+        return None
+    add, x, residual = found.nodes[-1], value(found.tensors.x), value(other)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    fits = (
+        strides.are_equal(residual.shape, x.shape)
+        and residual.device == x.device
+        and residual.layout == torch.strided
+        and {residual.dtype, value(add).dtype} <= {x.dtype, wide}
+    )
+    # If only the residual needs a gradient, stock saves nothing of the norm.
+    saved = [found.tensors.x, found.tensors.weight, found.scale]
+    if not fits or (value(add).requires_grad and effects.is_written(saved, found.nodes[0])):
+        return None
+    return replace(found, tensors=found.tensors._replace(residual=other))
+
+
+def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> Match | None:
+    node, residual = found.nodes[-1], found.tensors.residual
+    if not isinstance(slope, int | float):
+        return None
+    found = replace(found, activation=name, negative_slope=float(slope))
+    # Stock saves the result of these, which has the sign of their input.
+    in_place = storages([node]) == storages(found.nodes[-2:-1])
+    has_sign = name == "relu" or (name == "leaky_relu" and in_place and slope >= 0)
+    if found.eager and has_sign and (residual or not found.training):
+        return replace(found, saves_output=True)
+    return found if _can_recompute(found, effects) else None
+
+
+def _can_recompute(found: Match, effects: Effects) -> bool:
+    """Backward recomputes the activation's input, from tensors that stock does not save."""
+    node, tensors = found.nodes[-1], found.tensors
+    needed = [tensors.bias, found.offset, tensors.residual, tensors.prelu]
+    exposed = tensors.residual and effects.is_exposed(tensors.residual)
+    return not (value(node).requires_grad and (effects.is_written(needed, node) or exposed))
