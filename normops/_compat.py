@@ -17,6 +17,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map
 
 _C: Any = torch._C
 
@@ -194,14 +195,24 @@ def settings_for_eager_graphs() -> Any:
 def faithful_tracing() -> Iterator[None]:
     """In this context and thread, Dynamo fails where its code would not do what Python does.
 
-    It would trace past `functools.lru_cache`, and freeze the draws of a `random.Random`.
+    It would trace past `functools.lru_cache`, and freeze the draws of a `random.Random`. It also
+    gets an interpolation's real dtype and layout.
     """
     from unittest import mock
 
+    from torch._dynamo import utils
     from torch._dynamo.variables.functions import WrapperUserFunctionVariable as Wrapper
     from torch._dynamo.variables.misc import RandomVariable
 
     call, create, thread = Wrapper.call_function, RandomVariable.__init__, threading.get_ident()
+    run_node = utils.run_node
+
+    def run_as_eager(tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
+        result = run_node(tracer, node, args, kwargs, module)
+        name = getattr(node.target, "__name__", "")
+        if re.match("interpolate|_?upsample", name) and threading.get_ident() == thread:
+            return _like_the_real_op(result, node.target, args, kwargs)
+        return result
 
     def call_unless_cached(self: Any, *args: Any) -> Any:
         result = call(self, *args)
@@ -219,8 +230,23 @@ def faithful_tracing() -> Iterator[None]:
     with (
         mock.patch.object(Wrapper, "call_function", call_unless_cached),
         mock.patch.object(RandomVariable, "__init__", create_elsewhere),
+        mock.patch.object(utils, "run_node", run_as_eager),
     ):
         yield
+
+
+def _like_the_real_op(fake: Tensor, op: Any, args: Any, kwargs: Any) -> Tensor:
+    """A fake interpolation is decomposed ahead of autocast, and may choose another layout."""
+
+    def real(each: Any) -> Any:
+        if isinstance(each, Tensor):
+            shape, strides = tree_map(real, (tuple(each.shape), each.stride()))
+            return torch.empty_strided(shape, strides, dtype=each.dtype, device=each.device)
+        return each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each
+
+    with _disable_current_modes(), _C._DisablePythonDispatcher():
+        result = op(*tree_map(real, args), **tree_map(real, kwargs))
+    return fake.to(result.dtype, memory_format=torch._prims_common.suggest_memory_format(result))
 
 
 def storage_id(tensor: Tensor) -> int:

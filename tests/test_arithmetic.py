@@ -84,6 +84,11 @@ def last(function):
     return lambda m, x: function(m, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
+def convnext(m, x):
+    h = F.layer_norm(m.conv(x).permute(0, 2, 3, 1), (4,), m.weight, m.bias)
+    return F.linear(h, m.conv.weight.flatten(1)).permute(0, 3, 1, 2)
+
+
 FROZEN, CHANNEL = "batch_norm", "channel_norm"
 CASES = {
     "detectron": (lambda m, x: F.relu(detectron(m, x) + x.sin()), [f"{FROZEN} + add + relu"]),
@@ -102,6 +107,8 @@ CASES = {
     "layer_norm": (last(lambda m, x: F.layer_norm(x, (4,), m.weight, m.bias)), [CHANNEL]),
     "rms_norm": (last(lambda m, x: F.rms_norm(x, (4,), m.weight)), [CHANNEL]),
     "movedim": (lambda m, x: (rms(x.movedim(1, -1), -1) * m.weight).movedim(-1, 1), [CHANNEL]),
+    "before a linear layer": (convnext, [f"{CHANNEL} + shift"]),
+    "returned permuted": (lambda m, x: F.layer_norm(x.permute(0, 2, 3, 1), (4,)), []),
     "1 + weight": (lambda m, x: rms(x) * (1 + m.gamma), [CHANNEL]),
     "two in a row": (lambda m, x: rms(by_hand(m, x)), [CHANNEL] * 2),
     "weights along the width": (lambda m, x: rms(x) * m.weight, [CHANNEL]),
@@ -174,6 +181,8 @@ MODULES = [
     ("timm.layers.norm.LayerNormExp2d", [6], 4, CHANNEL),
     ("timm.layers.RmsNorm2d", [6], 4, CHANNEL),
     ("torchvision.models.convnext.LayerNorm2d", [6], 4, CHANNEL),
+    ("torchvision.models.convnext.CNBlock", [6, 1.0, 0.0], 4, CHANNEL),
+    ("timm.models.convnext.ConvNeXtBlock", [6], 4, CHANNEL),
     (f"{VAES}kl_wan.WanResidualBlock", [6, 6], 5, f"{CHANNEL} + silu"),
     (f"{VAES}kl_qwenimage.QwenImageRMS_norm", [6, True, False, True], 5, CHANNEL),
     (f"{VAES}kl_hunyuanvideo15.HunyuanVideo15ResnetBlock", [6], 5, f"{CHANNEL} + silu"),
@@ -190,10 +199,11 @@ def test_real_modules(path, args, rank, expected, layout):
     pytest.importorskip(package.partition(".")[0])
     module = getattr(importlib.import_module(package), name)(*args).to(DEVICE)
     for name, tensor in module.state_dict().items():
-        if "conv" not in name:
+        if "conv" not in name and tensor.dim() != 2:
             tensor.uniform_(0.5, 1.5)
     x = sample(layout, *(2, 6, 3, 4, 2)[:rank], dtype=torch.float32)  # some of them round to fp32
-    assert set(fusions(module, x, rtol=1e-4, atol=1e-4)) == {expected}
+    found = fusions(module, x, rtol=1e-4, atol=1e-4)
+    assert {each.replace(" + shift", "") for each in found} == {expected}
 
 
 def backbone(m, x):
@@ -221,6 +231,16 @@ def test_autocast(keep_dtype, wide):
     assert sum(t.dtype == torch.float32 for t in full) == wide
     assert len(full) <= len({t.data_ptr() for t in saved_by_stock if t.shape == x.shape})
     assert usage() == {"batch": (5, 5, {})}
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_linear_layer_gets_16_bits(layout):
+    stock, x = Spelled(convnext, torch.float32), sample(layout, 2, 4, 4, 4, dtype=torch.float32)
+    with enabled(ops=[]), torch.autocast(DEVICE, torch.bfloat16):
+        y, saved = saved_by(normops.fuse(copy.deepcopy(stock)), x)
+        torch.testing.assert_close(y, stock(x), rtol=2**-5, atol=2**-5, check_stride=True)
+    assert {t.dtype for t in saved if t.numel() == x.numel()} == {torch.bfloat16}
+    assert usage() == {"channel": (1, 0, {})}
 
 
 def test_a_compiler_keeps_them_and_says_so():

@@ -257,6 +257,22 @@ def branches(m, x):
     return m.second(m.first(x)) if x.sum() > -1e9 else x
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "area"])
+@pytest.mark.parametrize("channels", [3, 4])
+def test_interpolation_has_its_real_dtype_and_layout(mode, channels):
+    def body(m, x):
+        h = F.interpolate(m.second(m.first.conv(x).float())[:, :channels].bfloat16(), None, 2, mode)
+        return F.batch_norm(h, None, None, training=True), h
+
+    stock, ours = pair(body, torch.float32)
+    with enabled(ops=[]), torch.autocast(DEVICE, torch.bfloat16):
+        for size in (2, 3, 5):
+            x = sample(2, 4, 3, size, dtype=torch.float32)
+            for y, expected in zip(ours(x), stock(x), strict=True):
+                assert (y.dtype, y.stride()) == (expected.dtype, expected.stride())
+    assert usage() == {"group": (3, 0, {}), "batch": (3, 0, {})}
+
+
 def switches_autocast(m, x):
     with torch.autocast(DEVICE, enabled=False):
         return m.second(m.first(x))

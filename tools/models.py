@@ -15,11 +15,12 @@ import torch
 from torch import nn
 
 import normops
+import normops.compiler
 
 from . import networks, tables
 from .timing import Scope, Work, collect, wall_times, warm_then_measure
 
-BACKENDS = {"compile": "inductor", "backend": "normops"}
+BACKENDS: dict[str, Any] = {"compile": "inductor", "backend": normops.compiler.backend}
 MODES = ("stock", "default", "options", "fuse", "fused", *BACKENDS)
 
 

@@ -315,10 +315,20 @@ def _has_channels(x: Tensor) -> bool:
     return x.dim() > 2 and x.is_floating_point() and type(x.shape[1]) is int and x.shape[1] > 1
 
 
+def _feeds_linear_layers(last: Node, dims: tuple[int, ...]) -> bool:
+    """As in ConvNeXt, where they are 1x1 convolutions, and the permute back comes after them."""
+    return (
+        len(dims) > 3  # a sequence's norm is a transformer's
+        and dims == (0, *range(2, len(dims)), 1)
+        and {user.target for user in last.users} == {F.linear}
+    )
+
+
 def _match(reader: Reader, last: Node) -> Match | None:
     polynomial, dims = reader.terms[last]
     roots = [s for s in polynomial.free_symbols if isinstance(reader.meanings.get(s), Root)]
-    if len(roots) != 1 or dims != reader.terms[reader.x].dims:
+    permuted = dims != reader.terms[reader.x].dims
+    if len(roots) != 1 or (permuted and not _feeds_linear_layers(last, dims)):
         return None
     root: Any = reader.meanings[roots[0]]
     polynomial = sympy.expand(polynomial)
@@ -347,7 +357,7 @@ def _match(reader: Reader, last: Node) -> Match | None:
         return None
     return Match(
         root.norm, tensors, training=not root.running_var, eps=root.eps, nodes=(last,),
-        inner=tuple(inner), spelling=tuple(between),
+        inner=tuple(inner), spelling=tuple(between), permutation=dims * permuted,
         factor=1.0 if math.isclose(factor, 1, rel_tol=1e-15) else float(factor),
     )  # fmt: skip
 

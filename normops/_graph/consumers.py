@@ -109,6 +109,7 @@ def layout_restorations(matches: list[Match], effects: Effects) -> Restorations:
             continue
         if found:
             as_x = strides.has_strides(value(node), value(found.tensors.x).stride())
+            as_x = as_x and not found.permutation
             deviates = not as_x or not reached.isdisjoint([*found.inner, *found.nodes])
             # Where stock turns to channels last, the convolutions that follow gain from it.
             turns = not as_x and strides.format_of(value(node)) != torch.contiguous_format

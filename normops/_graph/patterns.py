@@ -38,6 +38,9 @@ class Match:
     spelling: tuple[Node, ...] = ()
     inner: tuple[Node, ...] = ()
     factor: float = 1.0  # of the weight
+    permutation: tuple[
+        int, ...
+    ] = ()  # of x's dimensions, if the result has its channels at the end
     # These have a value for each channel, or for each channel of each sample.
     shift: Node | None = None
     conv_bias: Node | None = None  # a second shift, taken from the convolution that makes x

@@ -150,7 +150,7 @@ class _Arguments(dict[str, Any]):
 def _replace(
     found: Match, operands: dict[str, Node], dtype: torch.dtype, copied: set[str]
 ) -> list[Node]:
-    """Returns the nodes that prepare the fused op's arguments, and then that op."""
+    """Returns the new nodes, of which the last has the match's result."""
     last, arguments = found.nodes[-1], _Arguments(found, operands)
     for node in (*found.inner[: bool(found.shift)], *found.nodes):
         for user in list(filter(asks_for_shape, node.users)):
@@ -177,11 +177,14 @@ def _replace(
         found.groups, found.training, found.momentum, found.eps, found.activation,
         found.negative_slope, name_of(dtype), _saves(found),
     )  # fmt: skip
-    last.replace_all_uses_with(fused)
+    new = [*arguments.nodes, fused]
+    if found.permutation:
+        new.append(_insert(last, last, "permute", fused, found.permutation))
+    last.replace_all_uses_with(new[-1])
     for node in reversed([*found.spelling, *found.nodes]):
         if not node.users:  # a vector may serve others too
             node.graph.erase_node(node)
-    return [*arguments.nodes, fused]
+    return new
 
 
 def _drop_bias(conv: Node) -> None:
