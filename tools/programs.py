@@ -24,6 +24,7 @@ import normops
 from normops import _compat
 from normops._graph.rewrite import rewrite
 
+from . import interpreter
 from .memory import arrange
 
 # In each, a and b are earlier tensors of the inputs' shape.
@@ -288,7 +289,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="cpu needs TRITON_INTERPRET=1")
     args = parser.parse_args()
     seeds = range(args.seed, args.seed + args.programs)
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(args.jobs, spawn, interpreter.tune) as pool:
         outcomes = list(
             pool.map(
                 functools.partial(_report, device=args.device, mode=args.mode), seeds, chunksize=20

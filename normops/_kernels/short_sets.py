@@ -10,6 +10,7 @@ Where `batch_sum` follows, programs take many tiles in turn and add up their ter
 scratch small. If weights follow the groups, a program's tiles all have the same groups.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import triton
@@ -17,11 +18,29 @@ import triton.language as tl
 
 from . import backward, forward
 from .activations import activate, backpropagate
-from .numeric import downcast, fast_divmod, load_vector, prevent_fma, upcast, upcast_tile
+from .numeric import (
+    INTERPRETED,
+    downcast,
+    fast_divmod,
+    load_vector,
+    prevent_fma,
+    upcast,
+    upcast_tile,
+)
 from .scratch import store_terms
 from .signs import load_signs, store_signs, unpack_signs
 from .sums import set_size
-from .tiles import clip, prefetch_vectors, round_down
+from .tiles import clip, round_down
+
+
+def _count(start: Any, stop: Any, step: Any, num_stages: int) -> Iterator[Any]:
+    """Triton 3.6's interpreter cannot make a `range` of run-time values."""
+    while start < stop:
+        yield start
+        start += step
+
+
+tile_range = _count if INTERPRETED else tl.range
 
 
 class Sets(NamedTuple):
@@ -94,13 +113,6 @@ def load_x(params, ptr, sets, cfg: tl.constexpr):
 @triton.jit
 def store_tile(pointer, tile, sets):
     tl.store(pointer + sets.origin + sets.offsets, downcast(tile, pointer), sets.mask)
-
-
-@triton.jit
-def prefetch(ptr, sets, cfg: tl.constexpr):
-    prefetch_vectors(ptr.x + sets.origin, sets.offsets, sets.mask, cfg)
-    if cfg.math.backward:
-        prefetch_vectors(ptr.dy + sets.origin, sets.offsets, sets.mask, cfg)
 
 
 @triton.jit
@@ -228,8 +240,6 @@ def thread_sum(tile, cfg: tl.constexpr):
 
 @triton.jit
 def run_tile(tile, params, ptr, size, scalars, cfg: tl.constexpr):
-    if cfg.tile.prefetch > 0:  # past the last tile, nothing is inside the mask
-        prefetch(ptr, locate(tile + size.programs, size, cfg), cfg)
     if cfg.math.backward:
         terms = differentiate(params, ptr, size, locate(tile, size, cfg), scalars, cfg)
     else:
@@ -268,10 +278,11 @@ def short_sets(index, ptr, size, scalars, cfg: tl.constexpr):
         load_operand(ptr.shift, channel, has_channel, 0.0, cfg),
     )
     if cfg.tile.loops:
-        first, second, tile = zero_terms(cfg), zero_terms(cfg), index
-        while tile < size.tiles:
+        first, second = zero_terms(cfg), zero_terms(cfg)
+        # Tiles wait in shared memory. A prefetch to L2 would double the requests, which limit us.
+        for tile in tile_range(index, size.tiles, size.programs, num_stages=cfg.tile.prefetch + 1):
             terms = run_tile(tile, params, ptr, size, scalars, cfg)
-            first, second, tile = first + terms[0], second + terms[1], tile + size.programs
+            first, second = first + terms[0], second + terms[1]
         leave_terms(first, second, index, ptr, size, cfg)
     else:
         run_tile(index, params, ptr, size, scalars, cfg)

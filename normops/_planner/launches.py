@@ -14,6 +14,7 @@ MAX_PARTIALS_PER_WARP = PARTIALS_PER_THREAD * WARP
 TERMS_PER_THREAD = 4  # that `batch_sum` loads at a time
 SECTOR_CHANNELS = 8  # fp32 terms in a 32-byte sector, the least that memory delivers
 SMALL_STAGE_WARPS = 4  # of `batch_sum`, and of a merge that is too long for one warp
+MANY_TERMS, TALL_SUM_WARPS = 256, 16  # each tile of terms costs `batch_sum` a trip to memory
 
 
 class Launch(NamedTuple):
@@ -106,7 +107,11 @@ def _short_sets(
 ) -> Launches:
     tile, warps = short_sets.tile_of(schedule.problem, schedule.tile)
     if sums_batch:
-        tile = replace(tile, loops=True, prefetch=schedule.prefetch if tile.vector > 1 else 0)
+        tile = replace(
+            tile,
+            loops=True,
+            prefetch=schedule.prefetch,
+        )
     sizes = short_sets.sizes_of(schedule.problem, hardware, tile, warps)
     config = Config(math, tile, LaunchConfig(norm, "short_sets", warps, hardware.nvidia))
     launches = [Launch(config, sizes.programs, sizes)]
@@ -176,7 +181,8 @@ def _merge(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
 
 
 def _batch_sum(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
-    launch = LaunchConfig(norm, "batch_sum", SMALL_STAGE_WARPS)
+    tall = sizes.samples * sizes.terms > MANY_TERMS and not math.per_sample
+    launch = LaunchConfig(norm, "batch_sum", TALL_SUM_WARPS if tall else SMALL_STAGE_WARPS)
     config = Config(replace(math, activation=None), TileConfig(), launch)
     return _with_batch_sum(Launch(config, 0, sizes))
 
@@ -188,6 +194,7 @@ def _with_batch_sum(launch: Launch) -> Launch:
         rows, channels = TERMS_PER_THREAD, WARP
     else:  # many terms want a tall tile
         values = TERMS_PER_THREAD * WARP * config.launch.warps
+        values *= 2 if config.launch.warps == TALL_SUM_WARPS else 1
         rows, channels = values // SECTOR_CHANNELS, SECTOR_CHANNELS
     programs = sums * ceil_div(sizes.channels, channels)
     return launch._replace(
