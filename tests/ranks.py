@@ -71,7 +71,10 @@ def fused(rank):
                 pair = [gradients(each, x) for each in (ours, stock)]
                 local = [[t.to_local() if wrap is sharded else t for t in each] for each in pair]
                 torch.testing.assert_close(*local)
-        assert sum(n for row, n in report.rows.items() if row.outcome == "fused: norm + silu") == 4
+        assert (
+            sum(n for row, n in report.rows.items() if row.outcome == "fused: norm + shift + silu")
+            == 4
+        )
 
 
 def sync_batch_norm(rank, sizes, layout):

@@ -113,7 +113,7 @@ def test_other_entry_points():
     (stock, ours), x = pair(), sample()
     with normops.explain() as report:
         torch.testing.assert_close(step(ours, x, ours.decode), step(stock, x, stock.decode))
-    assert outcomes(report) == [("group_norm", "fused: norm + add + relu")]
+    assert outcomes(report) == [("group_norm", "fused: norm + shift + add + relu")]
 
 
 def test_explain_after_the_first_call():
@@ -291,7 +291,7 @@ def test_children_are_fused_where_their_parent_cannot_be(body, capsys):
     assert capsys.readouterr().out == "once\n" * 4 * (body is prints)
     (op, reason), *rest = outcomes(report)
     assert (op, reason.partition(":")[0]) == ("Net", "runs its own code")
-    assert [outcome for _, outcome in rest] == ["fused: norm + add + relu"] * 2
+    assert [outcome for _, outcome in rest] == ["fused: norm + shift + add + relu"] * 2
 
 
 @pytest.mark.parametrize(("make", "whole"), [(lambda: [randn(1)], False), (lambda: (2.0,), True)])

@@ -20,8 +20,8 @@ def tune() -> None:
 
     def patch_once(function: Any) -> Any:
         # It patches `triton.language` anew on every call of a step. Once a launch will do.
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
+        if (package := function.__module__.partition(".")[0]) not in patched:
+            patched.add(package)
             return patch(function)
 
     def launch_afresh(*args: Any, **kwargs: Any) -> Any:

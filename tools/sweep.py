@@ -38,8 +38,8 @@ def choices(problem: Problem) -> Iterator[Choice]:
 
     if short_sets.fits(problem, Tile(4, 4)):
         sizes = list(itertools.product([1, 4, 8], [1, 2, 4] if problem.backward else [2, 4, 8]))
-        for tile in tiles(sizes, [32, 64, 128]):
-            yield Choice("short_sets", tile, prefetch=1)
+        for tile, ahead in itertools.product(tiles(sizes, [32, 64, 128]), [0, 2]):
+            yield Choice("short_sets", tile, prefetch=ahead)
     if problem.channel_rows:
         return
     if not problem.reduces:

@@ -107,11 +107,8 @@ def _short_sets(
 ) -> Launches:
     tile, warps = short_sets.tile_of(schedule.problem, schedule.tile)
     if sums_batch:
-        tile = replace(
-            tile,
-            loops=True,
-            prefetch=schedule.prefetch,
-        )
+        fits = short_sets.can_prefetch(schedule.problem, tile, schedule.prefetch)
+        tile = replace(tile, loops=True, prefetch=schedule.prefetch if fits else 0)
     sizes = short_sets.sizes_of(schedule.problem, hardware, tile, warps)
     config = Config(math, tile, LaunchConfig(norm, "short_sets", warps, hardware.nvidia))
     launches = [Launch(config, sizes.programs, sizes)]

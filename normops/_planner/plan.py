@@ -139,6 +139,7 @@ def problem_of(spec: Spec) -> Problem:
         backward=backward,
         fused=norm.activation is not None,
         per_sample=norm.per_sample or _shifts_per_sample(spec),
+        input_itemsizes=sum(ITEMSIZE[t.dtype] for t in full_size),
         shift=spec.inputs.shift is not None,
         prelu=spec.inputs.prelu is not None,
         sign_bits=math.prod(x.shape) // math.prod(mask.shape) if mask else 1,

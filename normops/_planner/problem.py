@@ -22,6 +22,7 @@ class Problem:
     applies: bool = True
     fused: bool = False  # with an activation, which takes registers
     per_sample: bool = False  # weight and bias, or the shift, are (N, C)
+    input_itemsizes: int = 0  # summed over x, dy and the residual
     shift: bool = False
     prelu: bool = False
     sign_bits: int = 1  # values that share a byte of a bit mask, and so must share a vector

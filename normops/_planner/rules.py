@@ -82,10 +82,11 @@ def _can_cluster(problem: Problem, hardware: Hardware) -> bool:
 
 SMALL_SAMPLE = KIB  # with a program for each sample, starting them takes longer than their work
 FEW_POSITIONS = 4  # of a channel in a sample: its terms would be as large as its values
-TINY_SET = 8  # values: with fewer, the statistics take as many registers as the values
 MANY_SAMPLES = 256  # fewer leave few terms, and little for a program to add up
 # `batch_sum` goes through the samples in series, which then takes longer than reading them.
 SERIAL_SAMPLES, SERIAL_SAMPLE_MAX = 4096, 16 * KIB
+# Such a set is best left to one warp, which needs no barriers. Smaller ones need none anyway.
+ONE_WARP_MIN, ONE_WARP_MAX_BACKWARD = 128, KIB
 
 
 def _short_sets(problem: Problem) -> Choice | None:
@@ -93,14 +94,21 @@ def _short_sets(problem: Problem) -> Choice | None:
     if problem.backward:
         serial = problem.samples >= SERIAL_SAMPLES and problem.sample_bytes <= SERIAL_SAMPLE_MAX
         short = serial or (short and problem.samples >= MANY_SAMPLES)
-    # Backward holds x, dy and two sums for each value, and forward only x.
-    vectors = 2 if problem.backward else 4
-    if problem.set_bytes < TINY_SET * problem.itemsize:
-        vectors //= 2
-    tile = Tile(warps=4, vectors=vectors, line=MIN_LINE)
+    tile = _short_sets_tile(problem)
     if problem.channel_rows or (short and short_sets.fits(problem, tile)):
-        return Choice("short_sets", tile, prefetch=PREFETCH)
+        return Choice("short_sets", tile, prefetch=2 * PREFETCH)
     return None
+
+
+def _short_sets_tile(problem: Problem) -> Tile:
+    """Backward holds x, dy and two sums for each value, and forward only x."""
+    if problem.channel_rows:  # a thread with many rows of a set has little to exchange
+        return Tile(warps=1, vectors=4 if problem.backward else 8, line=MIN_LINE)
+    if problem.set_bytes < ONE_WARP_MIN or problem.rows > 1:
+        return Tile(warps=4, vectors=min(problem.itemsize, 4), line=MIN_LINE)
+    if problem.backward and problem.set_bytes > ONE_WARP_MAX_BACKWARD:
+        return Tile(warps=4, vectors=4, line=MIN_LINE)
+    return Tile(warps=1, vectors=2 if problem.backward else 4, line=MIN_LINE)
 
 
 # Channels last

@@ -7,9 +7,14 @@ from .problem import VECTOR_BYTES, Hardware, Problem
 from .tiling import MAX_OFFSET, WARP, Tile, ceil_div, power_of_two
 
 MIN_VALUES_PER_THREAD = 8
-MAX_WARPS = 16
+MAX_WARPS = 8  # more would have too few registers each, unless one set needs them
 MAX_SET = 8192  # values with their padding, of which the registers hold no more
-WARPS_PER_SM = 16  # of resident programs; more would only add terms
+# Channel rows: with narrower vectors a thread has fewer sets, and so more rows of each.
+TALL_SET, TALL_SET_VECTOR = 32, 4
+MAX_SETS_PER_THREAD = 8
+# What is resident on a multiprocessor. More programs than that would only add terms.
+WARPS_PER_SM, VALUES_PER_SM = 16, 8192
+MAX_PREFETCHED = 72 * 2**10  # bytes of shared memory; chips that prefetch have at least 99 KiB
 MAX_STEPS = 64  # the rounding error of a program's sums grows with its tiles
 SCRATCH_SHARE, FREE_SCRATCH = 10, 2**20  # terms stay under a tenth of the input and these bytes
 
@@ -31,9 +36,15 @@ def tile_of(problem: Problem, wanted: Tile) -> tuple[TileConfig, int]:
     # Groups without padding are adjacent in the tile too, so that a vector may hold several.
     even, widest = span == length, VECTOR_BYTES // problem.itemsize if problem.aligned else 1
     vector = math.gcd(problem.groups * length if even else length, widest)
-    per_warp = WARP * max(wanted.vectors * vector, MIN_VALUES_PER_THREAD)
+    per_thread = wanted.vectors * vector
+    if problem.channel_rows:
+        per_thread = wanted.vectors * VECTOR_BYTES // problem.itemsize
+        per_thread = min(per_thread, rows * min(2 * vector, MAX_SETS_PER_THREAD))
+        vector = min(vector, TALL_SET_VECTOR) if rows > TALL_SET else vector
+    per_warp = WARP * max(per_thread, MIN_VALUES_PER_THREAD)
     line = min(power_of_two(problem.groups) * span, max(wanted.line // problem.itemsize, span))
     warps = min(max(rows * line // per_warp, wanted.warps), MAX_WARPS)
+    warps = max(warps, min(rows * span // per_warp, 2 * MAX_WARPS))
     sets = max(warps * per_warp // (rows * span), 1)
     groups = min(sets, power_of_two(problem.groups))
     vector = min(vector, groups * span)
@@ -51,6 +62,16 @@ def tile_of(problem: Problem, wanted: Tile) -> tuple[TileConfig, int]:
     return tile, warps
 
 
+def _values(tile: TileConfig) -> int:
+    return tile.samples * tile.rows * tile.groups * tile.span
+
+
+def can_prefetch(problem: Problem, tile: TileConfig, tiles: int) -> bool:
+    """Whether shared memory holds that many tiles, with their statistics."""
+    statistics = 3 * max(problem.itemsize, 4) * tile.samples * tile.groups
+    return tiles * (_values(tile) * problem.input_itemsizes + statistics) <= MAX_PREFETCHED
+
+
 def sizes_of(problem: Problem, hardware: Hardware, tile: TileConfig, warps: int) -> Sizes:
     blocks = ceil_div(problem.groups, tile.groups)
     tiles = blocks * ceil_div(problem.samples, tile.samples)
@@ -58,7 +79,9 @@ def sizes_of(problem: Problem, hardware: Hardware, tile: TileConfig, warps: int)
     # A chunk is the programs that together have each channel once.
     chunk = 1 if problem.channel_rows else blocks
     terms = problem.span if problem.backward else 1  # of a chunk, for each channel
-    chunks = ceil_div(hardware.multiprocessors * WARPS_PER_SM // warps, chunk)
+    resident = max(min(WARPS_PER_SM // warps, VALUES_PER_SM // _values(tile)), 1)
+    chunks = ceil_div(hardware.multiprocessors * resident, chunk)
+    chunks *= ceil_div(tiles, chunk * chunks * MAX_STEPS)  # in whole waves
     allowed = problem.samples * problem.sample_bytes // SCRATCH_SHARE + FREE_SCRATCH
     chunks = min(chunks, allowed // (2 * terms * channels * max(problem.itemsize, 4)))
     steps = min(ceil_div(tiles, chunk * max(chunks, 1)), MAX_STEPS if tile.loops else 1)

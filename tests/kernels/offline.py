@@ -32,9 +32,10 @@ CASES = [
     Case("long", "group", (1, 128, 1024, 1024), torch.bfloat16, 32),
     Case("columns", "batch", (256, 512, 7, 7), torch.float32),
     Case("channels last", "batch", (32, 64, 56, 56), torch.float64, layout="last"),
-    Case("many samples", "group", (4096, 320), torch.float16, 1),
+    Case("many samples", "group", (4096, 160), torch.float16, 1),
     Case("positions", "channel", (2, 96, 64, 64), torch.bfloat16),
     Case("positions last", "rms", (2, 96, 64, 64), torch.bfloat16, layout="last"),
+    Case("the most shared memory", "rms", (2, 256, 64, 64), torch.float32),
 ]
 
 
@@ -130,9 +131,11 @@ def check_ordering(stage, ptx):
 
 
 def check_accesses(config, kernel):
-    """Tiles move 16 bytes at a time, and never between threads."""
-    assert re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", kernel.asm["ptx"]), f"narrow: {config}"
-    tile = config.tile
+    """Tiles move 16 bytes at a time, or 8 in channel rows, and never between threads."""
+    tile, wide = config.tile, r"ld\.global\S*\.v(4\.b32|2\.b64)|cp\.async\.cg"
+    if tile.channel_rows:
+        wide += r"|ld\.global\S*\.v2\.b32|cp\.async\S* .*, 0x8,"
+    assert re.search(wide, kernel.asm["ptx"]), f"narrow: {config}"
     across = tile.samples * tile.groups if config.launch.stage == "short_sets" else tile.channels
     for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]):
         values = math.prod(map(int, shape.split("x")))
@@ -145,10 +148,11 @@ def main(name, *files):
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     check_unknown_activation(hardware)
-    for case in read(map(Path, files)) or CASES:
+    cases = [(case, "silu") for case in read(map(Path, files)) or CASES]
+    for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask")]:
         for config, kernel, types in [
-            *kernels(case, False, hardware),
-            *kernels(case, True, hardware),
+            *kernels(case, False, hardware, form),
+            *kernels(case, True, hardware, form),
         ]:
             stage, direction = config.launch.stage, "bwd" if config.math.backward else "fwd"
             print(stage)
