@@ -160,7 +160,8 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 @triton.jit
 def merge_moments(count, mean, mean_lo, m2, cfg: tl.constexpr):
     """Merge [groups, parts] partials along the parts."""
-    total, weighted = sum_pair(count, count * (mean + mean_lo), 1)
+    # A lane that fused its own product into the sum would get another pivot than its neighbour.
+    total, weighted = sum_pair(count, prevent_fma(count * (mean + mean_lo)), 1)
     pivot = prevent_fma(weighted / tl.maximum(total, 1.0))
     deviation = tl.where(count > 0, (mean - pivot[:, None]) + mean_lo, 0.0)
     linear, square = sum_pair(count * deviation, m2 + count * deviation * deviation, 1)

@@ -84,13 +84,12 @@ def rsqrt(value, x):
 
 
 @triton.jit
-def prevent_fma(quotient):
-    """The same value at every use. An fp32 division ends in a product, which ptxas may fuse into
+def prevent_fma(product):
+    """The same value at every use. A product, in which an fp32 division ends too, may be fused into
     some uses, unrounded, and not into others. Clearing the last bit stops that.
     """
-    if quotient.dtype == tl.float32:
-        quotient = (quotient.to(tl.int32, bitcast=True) & -2).to(tl.float32, bitcast=True)
-    return quotient
+    BITS: tl.constexpr = tl.int64 if product.dtype == tl.float64 else tl.int32
+    return (product.to(BITS, bitcast=True) & -2).to(product.dtype, bitcast=True)
 
 
 @triton.jit

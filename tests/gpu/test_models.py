@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+import normops
 from tools import networks
 
 from ..common import enabled, needs_gpu, randn, usage
@@ -57,9 +58,7 @@ def test_vae_decoder(layout):
     latent = randn(1, 4, 32, 32, dtype=torch.bfloat16).to(memory_format=layout)
     exact = copy.deepcopy(model).double()(latent.double())
     stock_error = (model(latent) - exact).norm()
-    fused = copy.deepcopy(model)
-    networks.fuse_silu(fused)
-    fused.load_state_dict(model.state_dict())
+    fused = normops.fuse(copy.deepcopy(model))
     with enabled(keep_layout=True):
         for variant in (model, fused):
             assert (variant(latent) - exact).norm() <= 1.5 * stock_error

@@ -8,7 +8,7 @@ import torch
 from normops._activations import ACTIVATIONS
 from normops._planner.rules import Choice
 from normops._planner.tiling import Tile
-from tools.trial import Trial
+from tools.trial import Trial, assert_accurate
 
 from ..common import DEVICE, OPS, SCHEDULES, groups_for
 
@@ -127,3 +127,13 @@ def test_more_partials_than_one_merge_tile(schedule):
     choice = dataclasses.replace(SCHEDULES[schedule], steps=1)
     choice = dataclasses.replace(choice, tile=dataclasses.replace(choice.tile, warps=1, line=512))
     Trial("batch", (9, 128), choice=choice).check(DEVICE)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("schedule", [None, "two_stage", "three_stage"])
+def test_unequal_partials_keep_the_means_low_bits(schedule, layout):
+    """Stock's rounded mean is no yardstick here."""
+    choice = schedule and Choice(schedule, Tile(4, 4))
+    trial = Trial("batch", (3, 24, 1, 1260), layout=layout, mean=100.0, choice=choice)
+    exact = trial.exact_results(trial.inputs(DEVICE))["y"]
+    assert_accurate("y", trial.check(DEVICE)["y"], exact, exact)
