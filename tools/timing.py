@@ -6,6 +6,7 @@ import importlib
 import itertools
 import json
 import multiprocessing
+import operator
 import random
 import statistics
 import sys
@@ -66,7 +67,8 @@ def graph_time(work: Work, replays: int = 9) -> float:
 def wall_times(works: Mapping[str, tuple[Scope, Work]], seconds: float = 0.0) -> dict[str, float]:
     """Median wall time of each work in its scope, over nine rounds or `seconds` for each.
 
-    They take turns in a changing order: the host's speed drifts, and each evicts the others' code.
+    They take turns in a changing order, since each evicts the others' code. The host's speed
+    drifts, so a time is taken as a share of its round's.
     """
     times: dict[str, list[float]] = {name: [] for name in works}
     rng, deadline = random.Random(0), time.monotonic() + seconds * len(works)
@@ -78,7 +80,9 @@ def wall_times(works: Mapping[str, tuple[Scope, Work]], seconds: float = 0.0) ->
                 work()
                 torch.cuda.synchronize()
                 times[name].append(1e6 * (time.perf_counter() - start))
-    return {name: statistics.median(values) for name, values in times.items()}
+    rounds = list(map(statistics.geometric_mean, zip(*times.values(), strict=True)))
+    shares = {name: map(operator.truediv, values, rounds) for name, values in times.items()}
+    return {name: statistics.median(shares[name]) * statistics.median(rounds) for name in works}
 
 
 def warm_then_measure(
