@@ -489,6 +489,15 @@ def test_it_saves_no_more_than_stock():
     assert forward_calls() == 1
 
 
+@pytest.mark.parametrize(("layout", "parts"), [("first", "add + relu"), ("last", "add")])
+def test_a_relu_before_a_global_mean_stays_stocks_in_channels_last(layout, parts):
+    stock, ours = pair(lambda m, x: F.relu(F.batch_norm(x, None, None, training=True) + x).mean(2))
+    x = arrange(randn(2, 4, 3, 2, dtype=F64), layout).requires_grad_()
+    with normops.explain() as report:
+        torch.testing.assert_close(ours(x), stock(x))
+    assert outcomes(report) == [("batch_norm", f"fused: norm + {parts}")]
+
+
 def test_a_norm_that_copies_its_input_gets_stocks_layout():
     """The caller could write to y, so the second norm saves a copy."""
 

@@ -18,6 +18,7 @@ from .patterns import (
     CONVOLUTIONS,
     DROPOUTS,
     FUSED_ACTIVATIONS,
+    MEANS,
     MULTIPLIES,
     PRELUS,
     Match,
@@ -266,8 +267,17 @@ def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> M
     in_place = storages([node]) == storages(found.nodes[-2:-1])
     has_sign = name == "relu" or (name == "leaky_relu" and in_place and slope >= 0)
     if found.eager and has_sign and (residual or not found.training):
-        return replace(found, saves_output=True)
+        return None if residual and _ends_in_a_mean(found) else replace(found, saves_output=True)
     return found if _can_recompute(found, effects) else None
+
+
+def _ends_in_a_mean(found: Match) -> bool:
+    """A mean's gradient is channels first. Ours would copy it and still hold y, where stock has
+    freed y. In a ResNet that is the step's peak of memory.
+    """
+    result = value(found.nodes[-1])
+    is_last = result.requires_grad and strides.format_of(result) != torch.contiguous_format
+    return is_last and all(user.target in MEANS for user in consumers(found.nodes[-1]))
 
 
 def _can_recompute(found: Match, effects: Effects) -> bool:

@@ -148,10 +148,18 @@ PRELUS: Table = dict.fromkeys(
     [F.prelu, torch.prelu, "prelu"], lambda input, weight: (input, weight)
 )
 RANKS = "1d", "2d", "3d"
+MEANS = {torch.mean, "mean", *(getattr(F, f"adaptive_avg_pool{rank}") for rank in RANKS)}
 # Each gives the weight and the bias.
 CONVOLUTIONS: Table = dict.fromkeys(
     [getattr(torch, kind + rank) for kind in ("conv", "conv_transpose") for rank in RANKS],
     lambda input, weight, bias=None, *_, **__: (weight, bias),
+)
+# Each gives the weight, unless the channels are in groups.
+CONVOLUTIONS_3D: Table = dict.fromkeys(
+    [torch.conv3d, torch.conv_transpose3d],
+    lambda input, weight, bias=None, _=1, __=0, ___=1, groups=1, *rest, **others: (
+        groups == 1 and weight
+    ),
 )
 # Each gives whether it returns its input.
 DROPOUTS: Table = dict.fromkeys(

@@ -7,9 +7,9 @@ import torch
 from torch.fx import Node
 
 from .._fused import schemas
-from .._runtime.signature import name_of
+from .._runtime.signature import CHANNELS_LAST, name_of
 from . import strides
-from .consumers import layout_restorations, narrowed
+from .consumers import layouts, narrowed
 from .effects import Effects, value
 from .patterns import Match, asks_for_shape
 
@@ -19,9 +19,11 @@ ARGUMENTS = "x", "weight", "bias", "running_mean", "running_var", "residual", "s
 def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None:
     # All is decided on the graph as it was.
     dtypes, widenings = narrowed(matches, effects, keep_dtype)
-    relayouts = layout_restorations(matches, effects)
+    weights, relayouts = layouts(matches, effects)
     copies = {found.nodes[0]: _needs_copy(found, effects) for found in matches}
 
+    for conv, weight in weights.items():
+        _turn_to_channels_last(conv, weight)
     fused: dict[Node, Node] = {}  # for each node of a match
     readers: dict[Node, list[Node]] = {}  # the same, with the copies and casts of its inputs
     for found in sorted(matches, key=lambda found: effects.position[found.nodes[-1]]):
@@ -166,7 +168,7 @@ def _replace(
     if found.shift or found.conv_bias:
         arguments.join_shifts()
     if found.conv_bias:
-        _drop_bias(found.tensors.x)
+        _set_argument(found.tensors.x, 2, "bias", None)
     if found.scale or found.offset:
         arguments.fold_scale()
     if found.tensors.prelu:
@@ -187,8 +189,15 @@ def _replace(
     return new
 
 
-def _drop_bias(conv: Node) -> None:
-    if "bias" in conv.kwargs:
-        conv.update_kwarg("bias", None)
+def _turn_to_channels_last(conv: Node, weight: Node) -> None:
+    """Its result follows its weight. This copy takes the place of autocast's."""
+    last = getattr(torch, CHANNELS_LAST[value(weight).dim()])
+    copy = _insert(conv, weight, "to", weight, value(conv).dtype, memory_format=last)
+    _set_argument(conv, 1, "weight", copy)
+
+
+def _set_argument(node: Node, index: int, name: str, argument: Node | None) -> None:
+    if name in node.kwargs:
+        node.update_kwarg(name, argument)
     else:
-        conv.update_arg(2, None)
+        node.update_arg(index, argument)
