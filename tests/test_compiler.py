@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 import normops
 from normops._fused import schemas
-from normops._graph import consumers
-from normops._graph.patterns import CONVOLUTIONS_3D
 from normops._graph.rewrite import rewrite
 from normops.compiler import backend
 from tools import programs
@@ -342,52 +339,6 @@ def test_channels_last_is_kept_only_where_no_consumer_can_tell():
     assert {user.target for user in fused.users} == {torch.conv2d, "contiguous"}
 
 
-def volumes(x, weight, groups=1):
-    def block(h):
-        return F.conv3d(F.relu(F.group_norm(h, 2)), weight[:, : 4 // groups], groups=groups)
-
-    h = F.conv3d(x, weight=weight)
-    y = block(block(h))
-    y += h
-    return F.conv_transpose3d(block(y), weight).view(2, -1)
-
-
-@pytest.mark.parametrize(("groups", "turned"), [(1, 5), (2, 0)])
-def test_3d_convolutions_turn_to_channels_last(groups, turned, monkeypatch):
-    monkeypatch.setattr(consumers, "_gains_from_channels_last", lambda *_: True)
-    inputs = randn(2, 4, 2, 3, 2, dtype=F64, grad=True), randn(4, 4, 1, 1, 1, dtype=F64, grad=True)
-    targets = []
-
-    def compiler(graph, _):
-        rewrite(graph)
-        targets.extend(node.target for node in graph.graph.nodes)
-        return graph
-
-    def run(function):
-        y = function(*inputs, groups)
-        return y, torch.autograd.grad(y.sin().sum(), inputs)
-
-    with enabled(ops=[]):
-        ours = run(torch.compile(volumes, backend=compiler, fullgraph=True))
-    torch.testing.assert_close(ours, run(volumes))
-    assert (targets.count("to"), targets.count("contiguous")) == (turned, bool(turned))
-    assert usage() == {"group": (3, 3, {})}
-
-
-@needs_gpu
-@pytest.mark.parametrize("mode", ["backend", "fuse"])
-def test_3d_convolutions_under_autocast(mode):
-    stock = nn.Sequential(*(m for _ in range(3) for m in (nn.Conv3d(8, 8, 3), nn.GroupNorm(2, 8))))
-    ours, x = copy.deepcopy(stock.to(DEVICE)), randn(2, 8, 9, 10, 11, grad=True)
-    function = normops.fuse(ours) if mode == "fuse" else torch.compile(ours, backend=backend)
-    with torch.autocast(DEVICE, torch.float16), normops.explain() as report:
-        y, expected = function(x), stock(x)
-    y.sin().sum().backward()
-    torch.testing.assert_close(y, expected, rtol=2**-7, atol=2**-6, check_stride=True)
-    assert all(weight.grad.is_contiguous() for weight in ours.parameters())
-    assert {row.layout for row in report.rows if row.direction == "forward"} == {"channels last"}
-
-
 def test_a_norm_that_copies_its_input_gets_stocks_layout():
     """The caller could write to y, so the second norm saves a copy."""
 
@@ -502,14 +453,3 @@ def test_explain_lists_what_a_graph_left_alone():
 def test_random_programs_agree_with_eager(first):
     outcomes = [programs.check(seed, DEVICE) for seed in range(first, first + 8)]
     assert sum(outcomes) > 0.6 * len(outcomes)
-
-
-def test_random_programs_agree_with_their_convolutions_turned(monkeypatch):
-    """The programs are 2D and in fp64, so this lifts the limits on what is turned."""
-    for conv in (torch.conv2d, torch.conv_transpose2d):
-        monkeypatch.setitem(CONVOLUTIONS_3D, conv, CONVOLUTIONS_3D[torch.conv3d])
-    monkeypatch.setattr(consumers, "CONVOLUTIONS_PER_COPY", 0)
-    monkeypatch.setattr(programs, "SHIFTS", [code for code in programs.SHIFTS if "conv" in code])
-    monkeypatch.setattr(consumers, "_gains_from_channels_last", gains := mock.Mock())
-    assert sum(programs.check(seed, DEVICE) for seed in range(138, 146)) > 4
-    assert gains.called

@@ -1,6 +1,7 @@
 """Let a fused norm's result keep x's layout and dtype for as long as no consumer can tell."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,20 +9,17 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from .._runtime.device import is_nvidia
 from . import strides
 from .effects import Effects, storages, value
 from .patterns import (
     ADDS,
     CONVOLUTIONS,
-    CONVOLUTIONS_3D,
     FUSED_ACTIVATIONS,
     MULTIPLIES,
     NORMS,
     RANKS,
     Match,
     consumers,
-    read,
 )
 
 # Not `avg_pool2d`: with padding, stock's CUDA backward is wrong in channels last in torch 2.11.
@@ -37,13 +35,13 @@ LAYOUT_BLIND = {
 # What a residual stream passes through, with no loss but a rounding if it has 16 bits.
 STREAM = {*POOLS, *FUSED_ACTIVATIONS, operator.add, torch.add, "add", torch.cat}
 
-# Each spares two of cuDNN's transposes. A copy into channels last and one back take as long as six.
-CONVOLUTIONS_PER_COPY = 3
+# In channels last, stock has kernels for these that raise on a tensor of this many values.
+INDEXED_IN_32_BITS, INT32_MAX = {*POOLS, F.interpolate}, 2**31 - 1
 
 Restorations = dict[Node, list[Node]]  # a node that differs from stock's, and who could tell
 
 
-def _by_node(matches: list[Match]) -> dict[Node, Match]:
+def match_of_node(matches: list[Match]) -> dict[Node, Match]:
     return {node: found for found in matches for node in (*found.inner, *found.nodes)}
 
 
@@ -62,7 +60,7 @@ def narrowed(
 
     Without `keep_dtype`, those are the norms whose result autocast rounds for every consumer.
     """
-    by_node, dtypes = _by_node(matches), dict[Node, torch.dtype]()
+    by_node, dtypes = match_of_node(matches), dict[Node, torch.dtype]()
 
     def dtype_of(node: Node) -> Any:
         return dtypes.get(node) or getattr(value(node), "dtype", None)
@@ -114,56 +112,26 @@ def _takes_over(node: Node, effects: Effects) -> bool:
     return False
 
 
-def _can_deviate(node: Node, effects: Effects) -> bool:
+def can_deviate(node: Node, effects: Effects) -> bool:
     """Whether its strides can be restored afterwards."""
     return (
         node.target in LAYOUT_BLIND
         and (_makes_a_tensor(node, effects) or _takes_over(node, effects))
         and not has_free_unbacked_symbols(value(node))
         and strides.format_of(value(node)) is not None
+        and not (node.target in INDEXED_IN_32_BITS and _is_huge(node))
     )
 
 
-def _gains_from_channels_last(conv: Node, weight: Node) -> bool:
-    result = value(conv)
-    return (
-        is_nvidia(result.device)
-        and torch.backends.cudnn.enabled
-        and result.dtype in (torch.float16, torch.bfloat16)
-        # Backward would hold a second copy of the weight, unless autocast makes one anyway.
-        and not (result.requires_grad and value(weight).dtype == result.dtype)
-    )
+def _is_huge(node: Node) -> bool:
+    """With dynamic sizes, the comparison becomes one of the graph's guards."""
+    tensors = filter(torch.is_tensor, map(value, [node, *node.all_input_nodes]))
+    return any(has_free_unbacked_symbols(t) or t.numel() >= INT32_MAX for t in tensors)
 
 
-def layouts(matches: list[Match], effects: Effects) -> tuple[dict[Node, Node], Restorations]:
-    """The convolutions that turn to channels last, with their weights, and the copies back.
-
-    cuDNN transposes every channels-first tensor for its tensor cores. Inductor spares 2D
-    convolutions that, but not 3D ones. It is all of them or none, or the copies would only move.
-    """
-    as_given = _layout_restorations(matches, effects, set())
-    convs = [node for node in effects.position if node.target in CONVOLUTIONS_3D]
-    weights = {conv: read(CONVOLUTIONS_3D, conv) for conv in convs}
-    if not any(found.tensors.x in weights for found in matches) or not all(
-        weight
-        and _can_deviate(conv, effects)
-        and effects.is_reliable(weight)
-        and value(conv).dim() == value(weight).dim()
-        and strides.format_of(value(conv)) == torch.contiguous_format
-        and _gains_from_channels_last(conv, weight)
-        for conv, weight in weights.items()
-    ):
-        return {}, as_given
-    turned = _layout_restorations(matches, effects, set(convs))
-    copies = sum(map(bool, turned.values()))
-    return (weights, turned) if copies * CONVOLUTIONS_PER_COPY <= len(convs) else ({}, as_given)
-
-
-def _layout_restorations(
-    matches: list[Match], effects: Effects, reached: set[Node]
-) -> Restorations:
-    """`reached` are the nodes whose strides may differ from stock's, and it grows."""
-    by_node, deviating = _by_node(matches), Restorations()
+def relayouts(matches: list[Match], effects: Effects, turned: Iterable[Node] = ()) -> Restorations:
+    """The nodes whose strides may differ from stock's, given the convolutions that are `turned`."""
+    by_node, deviating, reached = match_of_node(matches), Restorations(), set(turned)
     for node in effects.position:
         found = by_node.get(node)
         if found and node is not found.nodes[-1]:
@@ -177,7 +145,7 @@ def _layout_restorations(
         else:
             deviates, turns = node in reached, False
         if deviates:
-            blind = [u for u in consumers(node) if u in by_node or _can_deviate(u, effects)]
+            blind = [u for u in consumers(node) if u in by_node or can_deviate(u, effects)]
             # A tensor that is written to must stay one tensor for all its consumers.
             handed_on = any(u.args[:1] == (node,) and _takes_over(u, effects) for u in blind)
             if turns or (effects.is_written([node], node) and not handed_on):

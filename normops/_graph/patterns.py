@@ -155,8 +155,8 @@ CONVOLUTIONS: Table = dict.fromkeys(
     lambda input, weight, bias=None, *_, **__: (weight, bias),
 )
 # Each gives the weight, unless the channels are in groups.
-CONVOLUTIONS_3D: Table = dict.fromkeys(
-    [torch.conv3d, torch.conv_transpose3d],
+UNGROUPED_CONVOLUTIONS: Table = dict.fromkeys(
+    [torch.conv2d, torch.conv3d, torch.conv_transpose2d, torch.conv_transpose3d],
     lambda input, weight, bias=None, _=1, __=0, ___=1, groups=1, *rest, **others: (
         groups == 1 and weight
     ),

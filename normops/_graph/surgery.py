@@ -9,7 +9,8 @@ from torch.fx import Node
 from .._fused import schemas
 from .._runtime.signature import CHANNELS_LAST, name_of
 from . import strides
-from .consumers import layouts, narrowed
+from .consumers import narrowed
+from .convolutions import layouts
 from .effects import Effects, value
 from .patterns import Match, asks_for_shape
 
@@ -19,13 +20,13 @@ ARGUMENTS = "x", "weight", "bias", "running_mean", "running_var", "residual", "s
 def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None:
     # All is decided on the graph as it was.
     dtypes, widenings = narrowed(matches, effects, keep_dtype)
-    weights, relayouts = layouts(matches, effects)
+    weights, relayouts, entries = layouts(matches, effects)
     copies = {found.nodes[0]: _needs_copy(found, effects) for found in matches}
 
-    for conv, weight in weights.items():
-        _turn_to_channels_last(conv, weight)
     fused: dict[Node, Node] = {}  # for each node of a match
     readers: dict[Node, list[Node]] = {}  # the same, with the copies and casts of its inputs
+    for conv, weight in weights.items():
+        readers[conv] = [_turn_to_channels_last(conv, weight), conv]
     for found in sorted(matches, key=lambda found: effects.position[found.nodes[-1]]):
         last = found.nodes[-1]
         operands = {name: fused.get(node, node) for name, node in found.operands.items()}
@@ -41,6 +42,9 @@ def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None
             restored = _restore(current := fused.get(node, node), *needs)
             for user in alike:
                 user.replace_input_with(current, restored)
+    for node, user in entries:
+        for reader in readers.get(user, [user]):
+            _keep_gradient_contiguous(fused.get(node, node), reader)
 
 
 def _saves(found: Match) -> str:
@@ -189,11 +193,19 @@ def _replace(
     return new
 
 
-def _turn_to_channels_last(conv: Node, weight: Node) -> None:
+def _turn_to_channels_last(conv: Node, weight: Node) -> Node:
     """Its result follows its weight. This copy takes the place of autocast's."""
     last = getattr(torch, CHANNELS_LAST[value(weight).dim()])
     copy = _insert(conv, weight, "to", weight, value(conv).dtype, memory_format=last)
     _set_argument(conv, 1, "weight", copy)
+    return copy
+
+
+def _keep_gradient_contiguous(node: Node, reader: Node) -> None:
+    """These two views cost forward nothing, and their backward copies any other layout."""
+    if node in reader.all_input_nodes:
+        flat = _insert(reader, node, "flatten", node)
+        reader.replace_input_with(node, _insert(reader, node, "view_as", flat, node))
 
 
 def _set_argument(node: Node, index: int, name: str, argument: Node | None) -> None:
