@@ -489,10 +489,10 @@ def test_it_saves_no_more_than_stock():
     assert forward_calls() == 1
 
 
-@pytest.mark.parametrize(("layout", "parts"), [("first", "add + relu"), ("last", "add")])
-def test_a_relu_before_a_global_mean_stays_stocks_in_channels_last(layout, parts):
+@pytest.mark.parametrize(("grad", "parts"), [(False, "add + relu"), (True, "add")])
+def test_a_relu_before_a_global_mean_stays_stocks_in_training(grad, parts):
     stock, ours = pair(lambda m, x: F.relu(F.batch_norm(x, None, None, training=True) + x).mean(2))
-    x = arrange(randn(2, 4, 3, 2, dtype=F64), layout).requires_grad_()
+    x = sample().requires_grad_(grad)
     with normops.explain() as report:
         torch.testing.assert_close(ours(x), stock(x))
     assert outcomes(report) == [("batch_norm", f"fused: norm + {parts}")]

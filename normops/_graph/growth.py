@@ -272,12 +272,11 @@ def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> M
 
 
 def _ends_in_a_mean(found: Match) -> bool:
-    """A mean's gradient is channels first. Ours would copy it and still hold y, where stock has
-    freed y. In a ResNet that is the step's peak of memory.
+    """A mean's gradient is channels first, and y may be channels last. Ours would copy it and still
+    hold y, where stock has freed y. In a ResNet that is the step's peak of memory.
     """
-    result = value(found.nodes[-1])
-    is_last = result.requires_grad and strides.format_of(result) != torch.contiguous_format
-    return is_last and all(user.target in MEANS for user in consumers(found.nodes[-1]))
+    last = found.nodes[-1]
+    return value(last).requires_grad and all(user.target in MEANS for user in consumers(last))
 
 
 def _can_recompute(found: Match, effects: Effects) -> bool:
