@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import normops
-from normops._planner.rules import Choice
+from normops._planner.choice import Choice
 from normops._planner.tiling import Tile
 
 ROOT = Path(__file__).parents[1]
@@ -24,9 +24,9 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 # Tiles of a few hundred values, so that small tensors have several steps, chunks and blocks.
 TINY = Tile(warps=2, vectors=1, line=32, window=16)
 SCHEDULES = {
-    "resident": Choice("single", Tile(warps=4, vectors=8, line=32, window=16)),
+    "registers": Choice("single", Tile(warps=4, vectors=8, line=32, window=16)),
     "looped": Choice("single", TINY, prefetch=2),
-    "cluster": Choice("cluster", TINY, prefetch=2, cluster=6),
+    "cluster": Choice("cluster", TINY, prefetch=2, cluster=11, resident=True),
     "two_stage": Choice("two_stage", TINY, steps=2),
     "three_stage": Choice(
         "three_stage", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)
@@ -35,6 +35,8 @@ SCHEDULES = {
     "pipelined": Choice("pipelined", TINY, steps=2),
     "short_sets": Choice("short_sets", TINY),
 }
+if ON_GPU:  # the interpreter has no shared memory, and would repeat "looped"
+    SCHEDULES["resident"] = Choice("single", TINY, prefetch=2, resident=True)
 
 
 def import_monai():

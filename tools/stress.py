@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from normops._activations import ACTIVATIONS
-from normops._planner.rules import SCHEDULES, Choice
+from normops._planner.choice import SCHEDULES, Choice
 from normops._planner.tiling import Tile
 from normops._runtime import native
 
@@ -65,7 +65,8 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         rng.randint(1, 4),
         prefetch=rng.choice([0, 2]),
         columns=rng.random() < 0.3,
-        cluster=rng.randint(2, 8),
+        cluster=rng.randint(2, 16),
+        resident=rng.random() < 0.7,
     )
     if choice.schedule in ("single", "cluster"):
         # The planner gives no program more than some dozens of tiles to add up in series.

@@ -12,10 +12,10 @@ import torch
 
 from normops._fused.spec import statistics_shape
 from normops._kernels.arguments import Scalars, Tensors
-from normops._planner import layout, short_sets
+from normops._planner import layout, resident, short_sets
+from normops._planner.choice import Choice
 from normops._planner.plan import problem_of
 from normops._planner.problem import Problem
-from normops._planner.rules import Choice
 from normops._planner.spec import Norm, Scalar, Signature, Spec
 from normops._planner.tiling import Tile
 from normops._runtime.executor import CompiledPlan
@@ -53,13 +53,14 @@ def choices(problem: Problem) -> Iterator[Choice]:
             sizes = [(1, 4), (2, 4), (4, 2), (4, 4), (4, 8), (8, 2), (8, 4)]
         for tile, ahead in itertools.product(tiles(sizes, [32, 64]), [1, 2]):
             yield Choice("single", tile, prefetch=ahead)
-    if 2**14 <= held <= 2**20:
-        for tile, programs in itertools.product(tiles([(4, 4), (8, 4)], [64, 128]), [2, 4, 8]):
-            yield Choice("cluster", tile, prefetch=1, cluster=programs)
+    if 2**13 <= held <= 2**22:
+        for tile in tiles([(4, 2), (4, 4), (8, 4)], [32, 64, 128]):
+            for programs in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16):
+                yield resident.choice(tile, programs)
     if held < 2**14:
         return
     all_steps = [1, 2, 4] if total < 2**24 else [1, 2, 4, 8] if total < 2**26 else [2, 8, 32, 128]
-    uneven = last and problem.width & (problem.width - 1) > 0
+    uneven = last and problem.uneven
     for steps, ahead in itertools.product(all_steps, [0, 1]):
         for tile in tiles([(4, 4)], [64, 128]) + ([] if ahead else tiles([(4, 8)], [64])):
             yield Choice("two_stage", tile, steps, prefetch=ahead)

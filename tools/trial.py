@@ -10,7 +10,7 @@ from torch import Tensor
 
 import normops
 from normops._fused import schemas
-from normops._planner.rules import Choice
+from normops._planner.choice import Choice
 from normops._runtime.cache import forced
 
 from . import extended, reference

@@ -16,7 +16,7 @@ import triton.language as tl
 from . import forward
 from .activations import backpropagate
 from .loops import apply_loop, reduce_loop
-from .numeric import load_vector, store_vector, sum_pair, upcast, upcast_tile
+from .numeric import load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_terms
 from .signs import unpack_signs
 from .sums import (
@@ -26,6 +26,7 @@ from .sums import (
     sum_by_channel,
     sum_by_group,
     sum_by_set,
+    sum_parts,
     thread_sum,
     thread_sum_zeros,
 )
@@ -151,7 +152,7 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
             more = load_partials(ptr, size, job, first, cfg)
             sum_dz, sum_dz_xc, third = sum_dz + more[0], sum_dz_xc + more[1], third + more[2]
             first += cfg.tile.parts
-    sum_dz, sum_dz_xc = sum_pair(sum_dz, sum_dz_xc, 1)
+    sum_dz, sum_dz_xc = sum_parts(sum_dz, sum_dz_xc, cfg)
     USED: tl.constexpr = cfg.math.correct_mean or ptr.dprelu is not None
     return sum_dz, sum_dz_xc, tl.sum(third, 1) if USED else tl.zeros_like(sum_dz)
 

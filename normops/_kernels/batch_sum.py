@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from .numeric import add_compensated, fast_divmod, store_vector, sum_pair, upcast, update_running
+from .numeric import (
+    add_compensated,
+    fast_divmod,
+    load_running,
+    store_vector,
+    sum_pair,
+    upcast,
+    update_running,
+)
 from .scratch import term_pointers
 
 
@@ -49,10 +57,6 @@ def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
         store_vector(ptr.dweight, sample * size.channels + channel, second, has_channel)
         store_vector(ptr.dprelu, channel, tl.sum(third, 1), has_channel)
     else:
-        samples = upcast(size.samples, cfg)
-        update_running(
-            ptr.running_mean, channel, first / samples, has_channel, scalars.momentum, cfg
-        )
-        update_running(
-            ptr.running_var, channel, second / samples, has_channel, scalars.momentum, cfg
-        )
+        samples, old = upcast(size.samples, cfg), load_running(ptr, channel, has_channel, cfg)
+        mean, variance = first / samples, second / samples
+        update_running(ptr, channel, old, mean, variance, has_channel, scalars.momentum, cfg)

@@ -13,11 +13,11 @@ import triton.language as tl
 from .activations import activate
 from .loops import apply_loop, reduce_loop
 from .numeric import (
+    load_running,
     load_vector,
     prevent_fma,
     rsqrt,
     store_vector,
-    sum_pair,
     upcast_tile,
     update_running,
 )
@@ -31,6 +31,7 @@ from .sums import (
     set_size,
     sum_by_set,
     sum_pair_by_set,
+    sum_parts,
     thread_sum,
     thread_sum_zeros,
 )
@@ -50,6 +51,7 @@ class Parameters(NamedTuple):
     next_affine: Any  # the next channel's, for a vector that straddles both
     shift: Any  # these two broadcast against a tile
     negative_slope: Any
+    running: Any  # each group's mean and variance
 
 
 @triton.jit
@@ -114,7 +116,8 @@ def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
     slope = scalars.negative_slope
     if ptr.prelu is not None:
         slope = as_tile_operand(load_vector(ptr.prelu, channel, job.has_channel, 0.0, cfg), cfg)
-    return Parameters(affine, next_affine, shift, slope)
+    running = load_running(ptr, job.group, job.has_group, cfg)
+    return Parameters(affine, next_affine, shift, slope, running)
 
 
 @triton.jit
@@ -161,10 +164,10 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 def merge_moments(count, mean, mean_lo, m2, cfg: tl.constexpr):
     """Merge [groups, parts] partials along the parts."""
     # A lane that fused its own product into the sum would get another pivot than its neighbour.
-    total, weighted = sum_pair(count, prevent_fma(count * (mean + mean_lo)), 1)
+    total, weighted = sum_parts(count, prevent_fma(count * (mean + mean_lo)), cfg)
     pivot = prevent_fma(weighted / tl.maximum(total, 1.0))
     deviation = tl.where(count > 0, (mean - pivot[:, None]) + mean_lo, 0.0)
-    linear, square = sum_pair(count * deviation, m2 + count * deviation * deviation, 1)
+    linear, square = sum_parts(count * deviation, m2 + count * deviation * deviation, cfg)
     return moments(total, pivot, linear, square, cfg)
 
 
@@ -239,9 +242,8 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
     if ptr.running_mean is not None:
         unbiased = totals[3] / (totals[0] - 1)
         if cfg.math.pooled:
-            update_running(ptr.running_mean, job.group, mean, job.has_group, scalars.momentum, cfg)
             update_running(
-                ptr.running_var, job.group, unbiased, job.has_group, scalars.momentum, cfg
+                ptr, job.group, params.running, mean, unbiased, job.has_group, scalars.momentum, cfg
             )
         else:
             store_terms(ptr, size, job.sample, job.group, (mean, unbiased), job.has_group)
@@ -252,7 +254,7 @@ def folded(params, rstd, mean_lo, ptr, cfg: tl.constexpr):
     """The parameters, with `fold_affine` done."""
     affine = fold_affine(params.affine, rstd, mean_lo, ptr, cfg)
     next_affine = fold_affine(params.next_affine, rstd, mean_lo, ptr, cfg)
-    return Parameters(affine, next_affine, params.shift, params.negative_slope)
+    return Parameters(affine, next_affine, params.shift, params.negative_slope, params.running)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .shared import await_copies, copy_tile, instruction, read_tile
 from .signs import load_signs
 from .tiles import load_mask, load_tile, prefetch_tile, tile_position
 
@@ -12,7 +13,11 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
     """A tile each of x, dy and the residual or signs. The compiler drops unused loads."""
     x = load_tile(ptr.x, size, job, step, last_use, cfg)
     dy, residual = x, x
-    if cfg.math.backward:
+    if cfg.tile.resident:
+        if cfg.math.backward:
+            dy = read_tile(x, ptr.dy, 1, step, cfg)
+        x = read_tile(x, ptr.x, 0, step, cfg)
+    elif cfg.math.backward:
         dy = load_tile(
             ptr.dresidual if cfg.math.reuse_dz else ptr.dy, size, job, step, last_use, cfg
         )
@@ -32,14 +37,28 @@ def prefetch(ptr, size, job, step, cfg: tl.constexpr):
 
 
 @triton.jit
+def copy_tiles(ptr, size, job, step, cfg: tl.constexpr):
+    copy_tile(ptr.x, 0, size, job, step, cfg)
+    if cfg.math.backward:
+        copy_tile(ptr.dy, 1, size, job, step, cfg)
+    if ptr.residual is not None:
+        prefetch_tile(ptr.residual, size, job, step, cfg)
+
+
+@triton.jit
 def reduce_loop(body: tl.constexpr, sums, params, tiles, ptr, size, job, cfg: tl.constexpr):
     """Fold `body` over the job, given its first tiles."""
     sums = body(sums, params, tiles, ptr, size, job, 0, cfg)
     if cfg.tile.loops:
         step = 1
         while step < job.steps:
+            if cfg.tile.resident:
+                if step + cfg.tile.prefetch < job.steps:
+                    copy_tiles(ptr, size, job, step + cfg.tile.prefetch, cfg)
+                instruction("cp.async.commit_group;")
+                await_copies(cfg.tile.prefetch)
             tiles_now = load_tiles(ptr, size, job, step, False, cfg)
-            if cfg.tile.prefetch > 0:
+            if cfg.tile.prefetch > 0 and not cfg.tile.resident:
                 prefetch(ptr, size, job, step + cfg.tile.prefetch, cfg)
             sums = body(sums, params, tiles_now, ptr, size, job, step, cfg)
             step += 1
@@ -65,12 +84,26 @@ def apply_loop(body: tl.constexpr, params, tiles, ptr, size, job, cfg: tl.conste
 
 
 @triton.jit
-def load_first_tiles(ptr, size, job, cfg: tl.constexpr):
-    """The first tiles, asked for early so that they arrive while the parameters load."""
-    tiles = load_tiles(ptr, size, job, 0, False, cfg)
-    for ahead in tl.static_range(1, cfg.tile.prefetch + 1):
-        prefetch(ptr, size, job, ahead, cfg)
-    return tiles
+def load_first_tiles(load_parameters: tl.constexpr, ptr, size, job, scalars, cfg: tl.constexpr):
+    """And the parameters, which load while the tiles are on their way."""
+    if cfg.tile.resident:
+        step = 0
+        while step < tl.minimum(job.steps, cfg.tile.prefetch + 1):
+            copy_tiles(ptr, size, job, step, cfg)
+            instruction("cp.async.commit_group;")
+            step += 1
+        params = load_parameters(ptr, size, job, scalars, cfg)
+        while step <= cfg.tile.prefetch:  # a wait counts commits, so a short job adds empty ones
+            instruction("cp.async.commit_group;")
+            step += 1
+        await_copies(cfg.tile.prefetch)
+        tiles = load_tiles(ptr, size, job, 0, False, cfg)
+    else:
+        tiles = load_tiles(ptr, size, job, 0, False, cfg)
+        for ahead in tl.static_range(1, cfg.tile.prefetch + 1):
+            prefetch(ptr, size, job, ahead, cfg)
+        params = load_parameters(ptr, size, job, scalars, cfg)
+    return tiles, params
 
 
 @triton.jit

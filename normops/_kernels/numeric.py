@@ -60,15 +60,22 @@ def store_vector(pointer, index, value, mask):
 
 
 @triton.jit
-def update_running(pointer, index, value, mask, momentum, cfg: tl.constexpr):
-    """Move a running statistic towards `value`."""
-    if cfg.math.overwrite:
-        store_vector(pointer, index, value, mask)
-    else:
-        old = load_vector(pointer, index, mask, 0.0, cfg)
+def load_running(ptr, index, mask, cfg: tl.constexpr):
+    """The running mean and variance. Asked for early, they are there when the update is due."""
+    mean = load_vector(ptr.running_mean, index, mask, 0.0, cfg)
+    return mean, load_vector(ptr.running_var, index, mask, 0.0, cfg)
+
+
+@triton.jit
+def update_running(ptr, index, old, mean, variance, mask, momentum, cfg: tl.constexpr):
+    """Move the running statistics from `old` towards these."""
+    if not cfg.math.overwrite:
+        mean = (1 - momentum) * old[0] + momentum * mean
+        variance = (1 - momentum) * old[1] + momentum * variance
         # Threads may hold copies of a value that only one of them stores.
         tl.debug_barrier()
-        store_vector(pointer, index, (1 - momentum) * old + momentum * value, mask)
+    store_vector(ptr.running_mean, index, mean, mask)
+    store_vector(ptr.running_var, index, variance, mask)
 
 
 @triton.jit

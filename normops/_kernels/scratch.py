@@ -1,6 +1,6 @@
 """The buffer between steps. Every value has one writer, so results are deterministic.
 
-partials       [4, set, part]               from reduce to merge
+partials       [4, set, part]               from reduce to merge, except in a cluster
 coefficients   [4, set]                     from a merge launch to apply
 terms          [sample, term, 2, channel]   from reduce to batch_sum; 3 with PReLU
 mean errors    [set]                        from merge to batch_sum
@@ -8,6 +8,8 @@ mean errors    [set]                        from merge to batch_sum
 
 import triton
 import triton.language as tl
+
+from .shared import gather_partials
 
 
 @triton.jit
@@ -39,10 +41,14 @@ def store_partial(ptr, size, job, partial):
 @triton.jit
 def load_partials(ptr, size, job, first, cfg: tl.constexpr):
     """[tile_groups, tile_parts] partials from part `first` on; zeros past the last."""
-    part = first + tl.arange(0, cfg.tile.parts)[None, :]
-    pointers = ptr.scratch + job.set[:, None] * size.parts + part
-    mask = job.has_group[:, None] & (part < size.parts)
-    return load_planes(pointers, job.sets * size.parts, mask, cfg)
+    if cfg.launch.stage == "cluster":
+        partials = gather_partials(size, job, cfg)
+    else:
+        part = first + tl.arange(0, cfg.tile.parts)[None, :]
+        pointers = ptr.scratch + job.set[:, None] * size.parts + part
+        mask = job.has_group[:, None] & (part < size.parts)
+        partials = load_planes(pointers, job.sets * size.parts, mask, cfg)
+    return partials
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from .batch_sum import batch_sum
 from .loops import load_first_tiles, load_last_tiles
 from .numeric import constant
 from .scratch import load_coefficients, store_coefficients, store_partial
+from .shared import instruction, share_partial
 from .short_sets import short_sets
 from .tiles import locate
 
@@ -50,8 +51,7 @@ def start_job(index, size, cfg: tl.constexpr):
 def single(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     """One program reduces and normalizes whole sets, with no help from others."""
     job = start_job(index, size, cfg)
-    tiles = load_first_tiles(ptr, size, job, cfg)
-    params = steps.load_parameters(ptr, size, job, scalars, cfg)
+    tiles, params = load_first_tiles(steps.load_parameters, ptr, size, job, scalars, cfg)
     totals = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
     coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
     steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
@@ -62,39 +62,33 @@ def single(index, steps, ptr, size, scalars, cfg: tl.constexpr):
 
 
 @triton.jit
-def merge_and_apply(steps, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
-    """Each of a set's programs merges for itself, so none waits for another to do it."""
-    totals = steps.merge(ptr, size, job, scalars, cfg)
-    coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
-    if job.part == 0:
-        steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
-    steps.apply(coeffs, params, tiles, ptr, size, job, scalars, cfg)
-
-
-@triton.jit
 def cluster(index, steps, ptr, size, scalars, cfg: tl.constexpr):
-    """A thread block cluster shares its sets, with a hardware barrier after reduce."""
+    """A thread block cluster shares its sets, and reads its partials from each other's memory."""
     job = start_job(index, size, cfg)
-    tiles = load_first_tiles(ptr, size, job, cfg)
-    params = steps.load_parameters(ptr, size, job, scalars, cfg)
-    store_partial(ptr, size, job, steps.reduce(params, tiles, ptr, size, job, scalars, cfg))
-    cluster_barrier("barrier.cluster.arrive.release;")
+    tiles, params = load_first_tiles(steps.load_parameters, ptr, size, job, scalars, cfg)
+    partial = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
+    share_partial(partial, cfg)
     if cfg.tile.loops:
         tiles = load_last_tiles(ptr, size, job, cfg)
-    cluster_barrier("barrier.cluster.wait.acquire;")
-    merge_and_apply(steps, params, tiles, ptr, size, job, scalars, cfg)
-
-
-@triton.jit
-def cluster_barrier(instruction: tl.constexpr):
-    tl.inline_asm_elementwise(instruction, "=r", [], tl.int32, is_pure=False, pack=1)
+    instruction("barrier.cluster.wait.acquire;")
+    totals = steps.merge(ptr, size, job, scalars, cfg)
+    # No program may end, and free its memory, before all have read it.
+    instruction("barrier.cluster.arrive.relaxed;")
+    coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
+    laid_out = coeffs
+    if cfg.tile.grouping == "even" and cfg.tile.groups > 1:
+        # The same values in the partial's layout, or Triton 3.6 converts whole tiles to theirs.
+        laid_out = [tl.where(size.parts > 0, each, partial[1]) for each in coeffs]
+    steps.apply(laid_out, params, tiles, ptr, size, job, scalars, cfg)
+    if job.part == 0:
+        steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
+    instruction("barrier.cluster.wait;")
 
 
 @triton.jit
 def reduce(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     job = start_job(index, size, cfg)
-    tiles = load_first_tiles(ptr, size, job, cfg)
-    params = steps.load_parameters(ptr, size, job, scalars, cfg)
+    tiles, params = load_first_tiles(steps.load_parameters, ptr, size, job, scalars, cfg)
     partial = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
     store_partial(ptr, size, job, partial)
     if cfg.launch.stage == "pipelined":
@@ -130,13 +124,16 @@ def apply(index, steps, ptr, size, scalars, cfg: tl.constexpr):
             pass
         tl.debug_barrier()
     if cfg.tile.parts > 0:
-        merge_and_apply(steps, params, tiles, ptr, size, job, scalars, cfg)
+        # Each of a set's programs merges for itself, so none waits for another to do it.
+        totals = steps.merge(ptr, size, job, scalars, cfg)
+        coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
+        if job.part == 0:
+            steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
+    elif cfg.math.source == "input":
+        coeffs = load_coefficients(ptr, size, job, cfg)
     else:
-        if cfg.math.source == "input":
-            coeffs = load_coefficients(ptr, size, job, cfg)
-        else:
-            coeffs = steps.coefficients(None, params, ptr, size, job, scalars, cfg)
-        steps.apply(coeffs, params, tiles, ptr, size, job, scalars, cfg)
+        coeffs = steps.coefficients(None, params, ptr, size, job, scalars, cfg)
+    steps.apply(coeffs, params, tiles, ptr, size, job, scalars, cfg)
 
 
 @triton.jit

@@ -79,6 +79,16 @@ def sum_pair_by_set(first, second, size, cfg: tl.constexpr):
 
 
 @triton.jit
+def sum_parts(first, second, cfg: tl.constexpr):
+    """Sum two [groups, parts] tiles per group. A cluster's parts lie within a warp."""
+    if cfg.launch.stage == "cluster":
+        first, second = tl.sum(first, 1), tl.sum(second, 1)
+    else:
+        first, second = sum_pair(first, second, 1)
+    return first, second
+
+
+@triton.jit
 def per_channel(value, size, cfg: tl.constexpr):
     """Give each channel its group's value."""
     if cfg.tile.groups == 1:

@@ -225,10 +225,10 @@ def load_tile(pointer, size, job, step, last_use: tl.constexpr, cfg: tl.constexp
     """A tile in its stored type, which takes the fewest registers. Lanes not loaded are zero."""
     origin, _, _ = tile_position(size, job, step, cfg)
     pointers, mask = pointer + origin + job.offsets, load_mask(size, job, step, cfg)
-    eviction: tl.constexpr = (
-        "evict_first" if last_use else "evict_last" if cfg.launch.stage == "pipelined" else ""
-    )
-    return tl.load(pointers, mask, other=0.0, eviction_policy=eviction)
+    # In channels last, the rest of a cache line may be another program's.
+    DONE: tl.constexpr = "" if cfg.tile.channels_last else "evict_first"
+    AGAIN: tl.constexpr = "evict_last" if cfg.launch.stage == "pipelined" else ""
+    return tl.load(pointers, mask, other=0.0, eviction_policy=DONE if last_use else AGAIN)
 
 
 @triton.jit
@@ -236,14 +236,9 @@ def prefetch_tile(pointer, size, job, step, cfg: tl.constexpr):
     """Start a tile on its way to L2. Unlike a load, this holds no registers while it waits."""
     origin, _, _ = tile_position(size, job, step, cfg)
     wanted = load_mask(size, job, step, cfg) & (tl.cast(step, tl.uint32) < job.steps)
-    prefetch_vectors(pointer + origin, job.offsets, wanted, cfg)
-
-
-@triton.jit
-def prefetch_vectors(pointer, offsets, mask, cfg: tl.constexpr):
     tl.inline_asm_elementwise(
         "@$2 prefetch.global.L2 [$1];", "=r,l,b",
-        [pointer + every(cfg.tile.vector, offsets), every(cfg.tile.vector, mask)],
+        [pointer + origin + every(cfg.tile.vector, job.offsets), every(cfg.tile.vector, wanted)],
         tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 

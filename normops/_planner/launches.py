@@ -15,6 +15,7 @@ TERMS_PER_THREAD = 4  # that `batch_sum` loads at a time
 SECTOR_CHANNELS = 8  # fp32 terms in a 32-byte sector, the least that memory delivers
 SMALL_STAGE_WARPS = 4  # of `batch_sum`, and of a merge that is too long for one warp
 MANY_TERMS, TALL_SUM_WARPS = 256, 16  # each tile of terms costs `batch_sum` a trip to memory
+PARTIAL_BYTES, BANKS_BYTES = 16, 128  # tiles below the partials start at the first bank
 
 
 class Launch(NamedTuple):
@@ -22,6 +23,7 @@ class Launch(NamedTuple):
     grid: int
     sizes: Sizes
     cluster: int = 1
+    shared: int = 0  # bytes of shared memory beyond Triton's
 
 
 class Launches(NamedTuple):
@@ -48,7 +50,8 @@ def launches_for(
     leaves_errors = math.correct_mean and not single  # for `batch_sum` to correct the terms with
     terms = tiling.chunks if problem.backward else 1
     coefficients = 1 if schedule.name == "three_stage" else 0
-    terms_at = 0 if single or not problem.reduces else 4 * sets * (parts + coefficients)
+    has_partials = problem.reduces and schedule.name not in ("single", "cluster")
+    terms_at = 4 * sets * (parts + coefficients) if has_partials else 0
     planes = 3 if problem.prelu else 2
     errors_at = terms_at + (
         planes * problem.samples * terms * problem.channels if sums_batch else 0
@@ -65,7 +68,8 @@ def launches_for(
         )  # fmt: skip
         tile = _tile_config(stage, schedule, tiling)
         if stage == "cluster":
-            tile = replace(tile, parts=power_of_two(hardware.cluster))
+            partials = max(PARTIAL_BYTES * tile.groups, BANKS_BYTES)
+            tile = replace(tile, parts=power_of_two(hardware.cluster), partial_bytes=partials)
         elif merges:
             at_once = max(MAX_PARTIALS_PER_WARP * tiling.warps // tile.groups, 1)
             tile = replace(tile, parts=min(at_once, MAX_PARTIALS_PER_WARP))
@@ -74,7 +78,8 @@ def launches_for(
             tile,
             LaunchConfig(norm, stage, tiling.warps, hardware.nvidia),
         )
-        return Launch(config, programs + schedule.lag, sizes, parts if stage == "cluster" else 1)
+        cluster, shared = parts if stage == "cluster" else 1, tile.partial_bytes + schedule.resident
+        return Launch(config, programs + schedule.lag, sizes, cluster, shared)
 
     if not problem.reduces:
         launches = [tiled("apply", schedule.apply_tiling)]
@@ -162,6 +167,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling) -> TileConfig:
         grouping=grouping,
         weighted=grouping != "channel" and not problem.pooled,
         prefetch=schedule.prefetch if row_loops or span_loops else 0,
+        resident=schedule.resident > 0,
     )
 
 

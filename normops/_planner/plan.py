@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from .._kernels.arguments import MathConfig, Tensors
 from . import layout, short_sets, signs
+from .choice import Choice
 from .launches import Launch, Launches, launches_for
 from .layout import Order
 from .problem import Hardware, Problem
-from .rules import Choice
 from .schedule import schedule
 from .spec import ABSENT, ITEMSIZE, Derivative, Signature, Spec, Strides, accumulation_type
 
@@ -140,6 +140,9 @@ def problem_of(spec: Spec) -> Problem:
         fused=norm.activation is not None,
         per_sample=norm.per_sample or _shifts_per_sample(spec),
         input_itemsizes=sum(ITEMSIZE[t.dtype] for t in full_size),
+        mixed=(spec.inputs.dy or x).dtype != x.dtype,
+        residual=bool(spec.inputs.residual or spec.inputs.signs),
+        centred=norm.form == "centred",
         shift=spec.inputs.shift is not None,
         prelu=spec.inputs.prelu is not None,
         sign_bits=math.prod(x.shape) // math.prod(mask.shape) if mask else 1,

@@ -23,6 +23,9 @@ class Problem:
     fused: bool = False  # with an activation, which takes registers
     per_sample: bool = False  # weight and bias, or the shift, are (N, C)
     input_itemsizes: int = 0  # summed over x, dy and the residual
+    mixed: bool = False  # dy has another dtype than x
+    residual: bool = False  # or a bit mask, to read
+    centred: bool = True
     shift: bool = False
     prelu: bool = False
     sign_bits: int = 1  # values that share a byte of a bit mask, and so must share a vector
@@ -45,6 +48,20 @@ class Problem:
     def sample_bytes(self) -> int:
         return self.set_bytes * self.groups
 
+    @property
+    def known_samples(self) -> int:
+        """What a rule may count on. Forward sums a sample in the same order in any batch."""
+        return self.samples if self.backward else 1
+
+    @property
+    def known_bytes(self) -> int:
+        return self.known_samples * self.sample_bytes
+
+    @property
+    def uneven(self) -> bool:
+        """Whether the width is no power of two."""
+        return self.width & (self.width - 1) != 0
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -55,3 +72,4 @@ class Hardware:
     nvidia: bool = False  # programs may wait for earlier ones, and may prefetch
     pdl: bool = False  # programmatic dependent launch
     cluster: int = 1  # the most programs in a thread block cluster
+    shared_bytes: int = 0  # the most shared memory that a program can have

@@ -1,40 +1,27 @@
 """Which schedule and tile suit a problem. `tools/sweep.py` measures what these rules rest on.
 
-Forward rules never read `samples`, so that a sample's sums run in the same order in any batch.
 Sizes are in bytes, unless a name says otherwise.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from . import short_sets
+from . import resident, short_sets
+from .choice import (
+    KIB,
+    LONG_ROWS,
+    MAX_GROUP_ROW,
+    MAX_WIDTH,
+    MIB,
+    MIN_LINE,
+    MIN_LINE_CHANNELS,
+    PREFETCH,
+    STREAMING,
+    Choice,
+)
 from .problem import VECTOR_BYTES, Hardware, Problem
 from .tiling import Tile, ceil_div, power_of_two
 
-KIB, MIB = 2**10, 2**20
-SCHEDULES = ("single", "cluster", "two_stage", "three_stage", "pipelined", "short_sets")
-
-# 8 KiB: enough programs fit on a multiprocessor to hide each other's barriers.
-STREAMING = Tile(warps=4, vectors=4)
-# Elementwise work on channels-last tensors streams best in long rows.
-LONG_ROWS = Tile(warps=4, vectors=2, line=512)
-# Tiles to prefetch. Registers alone keep too few bytes in flight, and more tiles crowd L2.
-PREFETCH = 1
 WARP_BYTES = 2 * KIB  # what a warp holds with four vectors a thread
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What tuning decides. The sweep and the tests pass their own to the planner."""
-
-    schedule: str
-    tile: Tile
-    steps: int = 1  # tiles per job, unless jobs hold whole sets
-    apply_tile: Tile | None = None  # three_stage: apply may cut the tensor its own way
-    apply_steps: int = 1
-    lag_bytes: int = 0  # pipelined: how far apply runs behind reduce
-    prefetch: int = 0
-    columns: bool = False  # three_stage: tile as if each channel, or place in a span, stood alone
-    cluster: int = 1  # cluster: the most programs that share a set
 
 
 def choose(problem: Problem, hardware: Hardware) -> Choice:
@@ -45,10 +32,10 @@ def choose(problem: Problem, hardware: Hardware) -> Choice:
         if not problem.reduces:
             return Choice("three_stage", LONG_ROWS)
         return (
-            _single_last(problem, hardware)
-            or _cluster_last(problem, hardware)
+            resident.channels_last(problem, hardware)
+            or _single_last(problem, hardware)
             or _two_stage_last(problem)
-            or _three_stage_last(problem, hardware, columns=_is_uneven(problem))
+            or _three_stage_last(problem, hardware, columns=problem.uneven)
         )
     if _has_short_planes(problem):
         return _three_stage_last(problem, hardware, columns=True)
@@ -56,26 +43,12 @@ def choose(problem: Problem, hardware: Hardware) -> Choice:
     if not problem.reduces:
         return Choice("three_stage", tile)
     return (
-        _single_first(problem, hardware)
-        or _cluster_first(problem, hardware, tile)
+        resident.channels_first(problem, hardware, tile)
+        or _single_first(problem, hardware)
         or _pipelined_first(problem, hardware, tile)
         or _two_stage_first(problem, tile)
         or Choice("three_stage", tile, _steps_first(problem), tile)
     )
-
-
-def _samples(problem: Problem) -> int:
-    """As many as a rule may count on."""
-    return problem.samples if problem.backward else 1
-
-
-def _total_bytes(problem: Problem) -> int:
-    return _samples(problem) * problem.sample_bytes
-
-
-def _can_cluster(problem: Problem, hardware: Hardware) -> bool:
-    """A cluster's barrier stands between reduce and apply, so it needs both."""
-    return hardware.cluster > 1 and problem.applies
 
 
 # Short sets
@@ -87,6 +60,9 @@ MANY_SAMPLES = 256  # fewer leave few terms, and little for a program to add up
 SERIAL_SAMPLES, SERIAL_SAMPLE_MAX = 4096, 16 * KIB
 # Such a set is best left to one warp, which needs no barriers. Smaller ones need none anyway.
 ONE_WARP_MIN, ONE_WARP_MAX_BACKWARD = 128, KIB
+# Channel rows. With few, and one sum for each set, the registers hold whole cache lines. Many of an
+# odd length need an address for each value, and so more threads.
+FEW_ROWS, MANY_ROWS = 128, 512
 
 
 def _short_sets(problem: Problem) -> Choice | None:
@@ -103,7 +79,11 @@ def _short_sets(problem: Problem) -> Choice | None:
 def _short_sets_tile(problem: Problem) -> Tile:
     """Backward holds x, dy and two sums for each value, and forward only x."""
     if problem.channel_rows:  # a thread with many rows of a set has little to exchange
-        return Tile(warps=1, vectors=4 if problem.backward else 8, line=MIN_LINE)
+        vectors = 4 if problem.backward else 8
+        if problem.rows > MANY_ROWS and problem.channels % 2:
+            return Tile(warps=16, vectors=vectors // 2, line=MIN_LINE)
+        light = problem.rows <= FEW_ROWS and not problem.centred
+        return Tile(warps=1, vectors=vectors, line=STREAMING.line if light else MIN_LINE)
     if problem.set_bytes < ONE_WARP_MIN or problem.rows > 1:
         return Tile(warps=4, vectors=min(problem.itemsize, 4), line=MIN_LINE)
     if problem.backward and problem.set_bytes > ONE_WARP_MAX_BACKWARD:
@@ -113,67 +93,39 @@ def _short_sets_tile(problem: Problem) -> Tile:
 
 # Channels last
 
-MIN_LINE = 64  # of a row: two sectors are the least that uses memory well
-MIN_LINE_CHANNELS = 16  # where each channel is a set, since its sums cost as much as a group's
 SINGLE_LAST_MAX = 64 * KIB  # with more to do, one program takes longer than three launches
 SINGLE_LAST_MAX_UNEVEN = 24 * KIB  # uneven groups waste lanes
-SINGLE_LAST_MAX_GROUP = 4 * KIB  # of one row: a wider group leaves a tile too few rows
 FOUR_WARPS_MAX = 32 * KIB  # more work than this is quicker on eight warps
 FOUR_WARPS_MAX_PER_CHANNEL = 8 * KIB  # sooner where each channel has sums of its own
 SPARE_PROGRAMS_PER_SM = 12  # with this many, small programs win, because they have fewer barriers
 SPARE_WARP_BYTES = 8 * KIB
-CLUSTER_LAST_MAX_ROWS = 4096  # a lone sample would leave too much to each of too few programs
-CLUSTER_LAST_MAX_GROUP = 256  # of one row: a wider group is cut into pieces
-CLUSTER_LINE_CHANNELS = 32
 TWO_STAGE_LAST_MAX_ROWS = 8192  # these two keep the partials few enough for every program to merge
 TWO_STAGE_LAST_MAX = 4 * MIB
 MAX_STEPS = 128  # longer jobs leave the GPU idle at the end
 MAX_ROWS_PER_STEP = 2**18  # one program merges a set's partials, so their number needs a bound
 
 
-def _is_uneven(problem: Problem) -> bool:
-    return problem.width != power_of_two(problem.width)
-
-
 def _single_last(problem: Problem, hardware: Hardware) -> Choice | None:
-    uneven, per_channel = _is_uneven(problem), problem.width == 1
+    uneven, per_channel = problem.uneven, problem.width == 1
     line = MIN_LINE_CHANNELS * problem.itemsize if per_channel else MIN_LINE
     group_bytes = problem.width * problem.itemsize
     work = problem.rows * max(group_bytes, line)  # of one program
     limit = SINGLE_LAST_MAX_UNEVEN if uneven else SINGLE_LAST_MAX
-    if work > limit or group_bytes > SINGLE_LAST_MAX_GROUP:
+    if work > limit or group_bytes > MAX_GROUP_ROW:
         return None
     if work > FOUR_WARPS_MAX and problem.itemsize == 4:
         return Choice("single", Tile(warps=16, vectors=8, line=line))  # still fits in registers
     warps = 8 if work > (FOUR_WARPS_MAX_PER_CHANNEL if per_channel else FOUR_WARPS_MAX) else 4
     if not uneven:  # a few rows are not worth a barrier
         warps = min(warps, ceil_div(power_of_two(work), WARP_BYTES))
-    if _total_bytes(problem) > SPARE_PROGRAMS_PER_SM * hardware.multiprocessors * work:
+    if problem.known_bytes > SPARE_PROGRAMS_PER_SM * hardware.multiprocessors * work:
         warps = min(warps, ceil_div(power_of_two(work), SPARE_WARP_BYTES))
     return Choice("single", Tile(warps, vectors=4, line=line), prefetch=PREFETCH)
 
 
-def _cluster_last(problem: Problem, hardware: Hardware) -> Choice | None:
-    group_bytes = problem.width * problem.itemsize
-    small = problem.rows <= CLUSTER_LAST_MAX_ROWS and group_bytes <= CLUSTER_LAST_MAX_GROUP
-    if not (small and _can_cluster(problem, hardware)) or _is_uneven(problem):
-        return None
-    if problem.pooled or not problem.backward:
-        line = min(CLUSTER_LINE_CHANNELS * problem.itemsize, STREAMING.line)
-        tiles = ceil_div(problem.rows * max(group_bytes, line), STREAMING.bytes)
-        programs = min(ceil_div(tiles, 2), hardware.cluster)
-        tile = replace(STREAMING, line=line)
-        return Choice("cluster", tile, prefetch=2 * PREFETCH, cluster=programs)
-    # Three stages have `batch_sum` inside the last. To beat that, a cluster must save a read.
-    if _total_bytes(problem) >= hardware.l2_bytes and not problem.fused:
-        tile = replace(STREAMING, warps=8)
-        return Choice("cluster", tile, prefetch=2 * PREFETCH, cluster=hardware.cluster)
-    return None
-
-
 def _two_stage_last(problem: Problem) -> Choice | None:
     small = problem.rows <= TWO_STAGE_LAST_MAX_ROWS and problem.sample_bytes <= TWO_STAGE_LAST_MAX
-    if small and problem.pooled and not _is_uneven(problem):
+    if small and problem.pooled and not problem.uneven:
         return Choice("two_stage", Tile(warps=4, vectors=8, line=MIN_LINE))
     return None
 
@@ -182,13 +134,15 @@ def _three_stage_last(problem: Problem, hardware: Hardware, columns: bool) -> Ch
     # A job ends in costly sums across threads, so jobs are as long as still fills the GPU once.
     programs_per_sm = 4 if problem.pooled and not problem.backward else 3
     programs = programs_per_sm * hardware.multiprocessors
-    steps = ceil_div(_total_bytes(problem), STREAMING.bytes * programs)
+    steps = ceil_div(problem.known_bytes, STREAMING.bytes * programs)
     min_steps = 4 if columns or problem.pooled else 2
     if not (problem.pooled or problem.backward):
         min_steps = 6  # the batch is likely to be larger than the one sample that this may count on
     steps = max(min(max(steps, min_steps), MAX_STEPS), problem.rows // MAX_ROWS_PER_STEP)
     # In columns each channel looks its group up, which long rows would repeat too often.
     apply = (STREAMING, 1 if problem.backward else 2) if columns else (LONG_ROWS, 1)
+    if not columns and problem.channels * problem.itemsize % (VECTOR_BYTES // 2):
+        apply = replace(LONG_ROWS, vectors=4), 1  # narrow accesses keep too little in flight
     return Choice("three_stage", STREAMING, steps, *apply, prefetch=PREFETCH, columns=columns)
 
 
@@ -200,19 +154,12 @@ WINDOW_MIN_SPAN_POOLED = 128
 NEVER = 2**30
 # BatchNorm's planes below these sizes waste most of a tile, so they are reduced as columns.
 SHORT_PLANE, SHORT_ODD_PLANE, SHORT_PLANE_MIN_ROWS = 64, KIB, 128
-MAX_WIDTH = 512  # channels of a group that one tile can hold
 # A set for one program: small enough to be quick, or larger if there are sets to keep the GPU busy.
 SINGLE_MAX_FEW_SETS = 32 * KIB
-SINGLE_MAX_WITH_CLUSTERS = 64 * KIB
 SINGLE_MAX = 128 * KIB
 BUSY_SETS_PER_SM_FORWARD = 0.2  # low, because the batch will multiply it
 BUSY_SETS_PER_SM_BACKWARD = 0.75
 FULL_SETS_PER_SM = 0.9  # with a full GPU, sets may be twice as large
-# A set for a cluster: about four tiles for each program to go through in turn.
-CLUSTER_MAX = 448 * KIB
-CLUSTER_MAX_UNCACHED_BACKWARD = 256 * KIB  # beyond this, pipelining wins
-CLUSTER_MAX_ODD = 128 * KIB
-CLUSTER_FOUR_WARPS_MAX = 128 * KIB
 CACHED_SHARE_OF_L2 = 0.8  # a larger tensor comes from memory again in a second launch
 PIPELINED_SETS_IN_L2 = 3.5  # a set must stay cached while the next one and the output pass through
 LAG_SHARES_OF_L2 = 24  # apply runs one such share behind, split between the tensors that it reads
@@ -249,18 +196,14 @@ def _has_short_planes(problem: Problem) -> bool:
 
 
 def _exceeds_l2(problem: Problem, hardware: Hardware) -> bool:
-    return _total_bytes(problem) >= CACHED_SHARE_OF_L2 * hardware.l2_bytes > 0
+    return problem.known_bytes >= CACHED_SHARE_OF_L2 * hardware.l2_bytes > 0
 
 
 def _single_first(problem: Problem, hardware: Hardware) -> Choice | None:
-    sets, clusters = _samples(problem) * problem.groups, _can_cluster(problem, hardware)
+    sets = problem.known_samples * problem.groups
     busy = BUSY_SETS_PER_SM_BACKWARD if problem.backward else BUSY_SETS_PER_SM_FORWARD
-    if sets < busy * hardware.multiprocessors:
-        limit = SINGLE_MAX_FEW_SETS
-    else:
-        limit = SINGLE_MAX_WITH_CLUSTERS if clusters else SINGLE_MAX
-    prefers_clusters = clusters and problem.backward and not problem.pooled
-    if sets >= FULL_SETS_PER_SM * hardware.multiprocessors and not prefers_clusters:
+    limit = SINGLE_MAX_FEW_SETS if sets < busy * hardware.multiprocessors else SINGLE_MAX
+    if sets >= FULL_SETS_PER_SM * hardware.multiprocessors:
         limit *= 2
     if problem.set_bytes > limit or problem.width > MAX_WIDTH:
         return None
@@ -287,22 +230,6 @@ def _single_tile(problem: Problem) -> Tile:
         return Tile(warps=max(2 * power_of_two(work) // WARP_BYTES, 4), vectors=2)
     warps = max(power_of_two(work) // WARP_BYTES, 1)
     return Tile(warps=4, vectors=8) if warps == 8 else Tile(warps, vectors=4)
-
-
-def _cluster_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
-    if _is_odd(problem):
-        limit = CLUSTER_MAX_ODD
-    elif problem.backward and _exceeds_l2(problem, hardware):
-        limit = CLUSTER_MAX_UNCACHED_BACKWARD
-    else:
-        limit = CLUSTER_MAX
-    if problem.set_bytes > limit or problem.width > MAX_WIDTH:
-        return None
-    if not _can_cluster(problem, hardware):
-        return None
-    tile = replace(tile, warps=4 if problem.set_bytes <= CLUSTER_FOUR_WARPS_MAX else 8)
-    programs = min(ceil_div(problem.set_bytes, tile.bytes), hardware.cluster)
-    return Choice("cluster", tile, prefetch=PREFETCH, cluster=programs)
 
 
 def _steps_first(problem: Problem) -> int:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from . import short_sets
+from .choice import PREFETCH, Choice
 from .problem import Hardware, Problem
-from .rules import Choice, choose
+from .resident import held_bytes, room
+from .rules import choose
 from .tiling import Tile, Tiling, ceil_div, fit
 
 
@@ -18,6 +20,7 @@ class Schedule:
     lag: int
     prefetch: int
     columns: bool
+    resident: int  # bytes of a job's tiles that stay in shared memory
 
 
 def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None) -> Schedule:
@@ -41,13 +44,20 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
     tiling = apply_tiling = fit(tiled, choice.tile, choice.steps, programs_per_set)
     if name == "cluster" and tiling.parts == 1:
         name = "single"
-    elif name == "cluster" and tiling.parts > hardware.cluster:
+    elif name == "cluster" and (tiling.parts > hardware.cluster or problem.itemsize > 4):
         name = "two_stage"  # the same steps, with the end of a launch for the barrier
     if name == "three_stage" and choice.apply_tile:
         apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
     lag = _lag(problem, tiling, choice.lag_bytes) if name == "pipelined" else 0
-    prefetch = choice.prefetch if hardware.nvidia else 0
-    return Schedule(name, problem, choice.tile, tiling, apply_tiling, lag, prefetch, columns)
+    prefetch, resident = choice.prefetch if hardware.nvidia else 0, 0
+    if name in ("single", "cluster") and choice.resident:
+        if tiling.steps > 1 and held_bytes(problem, tiling) <= room(problem, tiling, hardware):
+            resident = held_bytes(problem, tiling)
+        else:  # a lone tile stays in registers, and more come from L2 again
+            prefetch = min(prefetch, PREFETCH)
+    return Schedule(
+        name, problem, choice.tile, tiling, apply_tiling, lag, prefetch, columns, resident
+    )
 
 
 def _lag(problem: Problem, tiling: Tiling, slack_bytes: int) -> int:

@@ -43,7 +43,7 @@ def tile_of(problem: Problem, wanted: Tile) -> tuple[TileConfig, int]:
         vector = min(vector, TALL_SET_VECTOR) if rows > TALL_SET else vector
     per_warp = WARP * max(per_thread, MIN_VALUES_PER_THREAD)
     line = min(power_of_two(problem.groups) * span, max(wanted.line // problem.itemsize, span))
-    warps = min(max(rows * line // per_warp, wanted.warps), MAX_WARPS)
+    warps = max(min(rows * line // per_warp, MAX_WARPS), wanted.warps)
     warps = max(warps, min(rows * span // per_warp, 2 * MAX_WARPS))
     sets = max(warps * per_warp // (rows * span), 1)
     groups = min(sets, power_of_two(problem.groups))

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import _compat
+from .._planner.choice import Choice
 from .._planner.problem import VECTOR_BYTES
-from .._planner.rules import Choice
 from .._planner.spec import Scalar
 from .signature import signature_of
 

@@ -12,8 +12,7 @@ from .. import _compat
 from .._planner.problem import Hardware
 from . import driver
 
-# The most that a kernel can have without opting in. The launcher asks what fits on this device.
-MAX_CLUSTER = 8
+MAX_CLUSTER = 16  # the launcher asks how many of them fit on this device
 
 
 def is_interpreted() -> bool:
@@ -30,12 +29,14 @@ def hardware_of(device: torch.device) -> Hardware:
     if device.type != "cuda":
         return Hardware()
     card, nvidia = torch.cuda.get_device_properties(device), is_nvidia(device)
+    attribute = functools.partial(driver.device_attribute, index=device.index)
     return Hardware(
         card.multi_processor_count,
         card.L2_cache_size,
         nvidia,
         pdl=nvidia and card.major >= 9,
-        cluster=MAX_CLUSTER if nvidia and driver.has_clusters(device.index) else 1,
+        cluster=MAX_CLUSTER if nvidia and attribute(driver.DEVICE_CLUSTER_LAUNCH) else 1,
+        shared_bytes=attribute(driver.DEVICE_MAX_SHARED_BYTES) if nvidia else 0,
     )
 
 

@@ -10,8 +10,8 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
 # From cuda.h.
-DEVICE_CLUSTER_LAUNCH = 120
-FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8
+DEVICE_MAX_SHARED_BYTES, DEVICE_CLUSTER_LAUNCH = 97, 120
+FUNCTION_MAX_DYNAMIC_SHARED_BYTES, FUNCTION_NON_PORTABLE_CLUSTERS = 8, 14
 LAUNCH_CLUSTER_DIMENSION, LAUNCH_CLUSTER_SCHEDULING, LAUNCH_PROGRAMMATIC_SERIALIZATION = 4, 5, 6
 CLUSTER_SCHEDULING_SPREAD = 1
 PARAMETER_BUFFER, PARAMETER_BUFFER_SIZE = 1, 2
@@ -41,9 +41,8 @@ def _query(name: str, kind: Any, *args: Any) -> Any:
     return result.value
 
 
-def has_clusters(index: int) -> bool:
-    device = _query("cuDeviceGet", c_int, index)
-    return bool(_query("cuDeviceGetAttribute", c_int, DEVICE_CLUSTER_LAUNCH, device))
+def device_attribute(attribute: int, index: int) -> int:
+    return _query("cuDeviceGetAttribute", c_int, attribute, _query("cuDeviceGet", c_int, index))
 
 
 @functools.cache
@@ -57,12 +56,14 @@ def ensure_context(index: int) -> None:
         _call("cuCtxSetCurrent", c_void_p(primary_context(index)))
 
 
-def load(binary: bytes, name: str, shared: int) -> int:
+def load(binary: bytes, name: str, shared: int, clusters: bool) -> int:
     """The function, in the current context. It is never unloaded: a CUDA graph may hold it."""
     module = c_void_p(_query("cuModuleLoadData", c_void_p, binary))
     function = _query("cuModuleGetFunction", c_void_p, module, name.encode())
     if shared > DEFAULT_SHARED_BYTES:
         _call("cuFuncSetAttribute", c_void_p(function), FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared)
+    if clusters:  # and for more than eight blocks in one
+        _call("cuFuncSetAttribute", c_void_p(function), FUNCTION_NON_PORTABLE_CLUSTERS, 1)
     return function
 
 

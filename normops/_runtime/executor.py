@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _compat, _stats
+from .._planner.choice import Choice
 from .._planner.plan import plan
-from .._planner.rules import Choice
 from .._planner.spec import ABSENT, Spec
 from . import autograd, device
 

@@ -17,16 +17,18 @@ from torch import Tensor
 from .. import _compat
 from .._kernels.arguments import Config, Sizes, Tensors, kernel_name
 from .._kernels.stages import empty_kernel, normops_kernel
+from .._planner.launches import Launch
 from .._planner.plan import Plan
 from .._planner.problem import VECTOR_BYTES
-from .._planner.tiling import WARP
+from .._planner.tiling import WARP, ceil_div
 from . import driver
-from .device import is_nvidia, made_current
+from .device import hardware_of, is_nvidia, made_current
 
 log = logging.getLogger("normops")
 
 # A parameter's type in PTX, as a character of `struct`.
 PTX_TYPES = {"u32": "i", "s32": "i", "b32": "i", "u64": "q", "s64": "q", "b64": "q", "f64": "d"}
+SHARED_PAGE = 1024  # bytes; static shared memory takes at most one
 
 # Triton publishes a compiled kernel to other threads before it has loaded it.
 _compiling = threading.Lock()
@@ -81,7 +83,7 @@ def _load_in_triton(kernel: Any) -> None:
 def compile_plan(plan: Plan, gpu: bool = True) -> list[Any]:
     pointers = Tensors(*(like and _MockTensor(like) for like in plan.pointers))
     kernels = []
-    for config, grid, sizes, _ in plan.launches:
+    for config, grid, sizes, *_ in plan.launches:
         start = time.perf_counter()
         kernels.append(kernel := run_kernel(config, grid, sizes, pointers, [0.0] * 3, gpu, True))
         if kernel is not None and kernel.hash not in _compiled:
@@ -97,13 +99,14 @@ def launcher_for(plan: Plan, device: torch.device) -> "DirectLauncher | Ordinary
         if is_nvidia(device):
             driver.ensure_context(device.index)
             functions = [
-                _function(kernel, parameter_types(plan, launch.sizes), device.index)
+                _function(kernel, launch, parameter_types(plan, launch.sizes), device)
                 for kernel, launch in zip(kernels, plan.launches, strict=True)
             ]
-            if None not in functions:
+            shared = max(map(shared_bytes, kernels, plan.launches), default=0)
+            if None not in functions and shared <= _most_shared_bytes(device):
                 return DirectLauncher(plan, kernels, functions, device.index)
-        if any(launch.cluster > 1 for launch in plan.launches):
-            raise ClusterTooLarge(1)  # Triton's launch cannot make a cluster of our programs
+        if any(launch.shared for launch in plan.launches):
+            raise ClusterTooLarge(1)  # Triton's launch has neither our clusters nor our memory
         for kernel in kernels:
             _load_in_triton(kernel)
         return OrdinaryLauncher(plan, device)
@@ -135,12 +138,24 @@ def mismatch(kernel: Any, types: str) -> str | None:
     return None
 
 
-def _function(kernel: Any, types: str, index: int) -> int | None:
-    key = kernel.hash, index
+def shared_bytes(kernel: Any, launch: Launch) -> int:
+    """Triton's come first, up to a page further on than `_kernels/shared.py` counts from."""
+    if not launch.shared:
+        return kernel.metadata.shared
+    return SHARED_PAGE * (1 + ceil_div(kernel.metadata.shared, SHARED_PAGE)) + launch.shared
+
+
+def _most_shared_bytes(device: torch.device) -> int:
+    return hardware_of(device).shared_bytes - SHARED_PAGE
+
+
+def _function(kernel: Any, launch: Launch, types: str, device: torch.device) -> int | None:
+    key = kernel.hash, device.index
     if key not in _functions:
         if reason := mismatch(kernel, types):
             _warn_of_mismatch(reason)
-        load = kernel.asm["cubin"], kernel.metadata.name, kernel.metadata.shared
+        most = _most_shared_bytes(device) if launch.shared else kernel.metadata.shared
+        load = kernel.asm["cubin"], kernel.metadata.name, most, launch.cluster > 1
         _functions[key] = None if reason else driver.load(*load)
     return _functions[key]
 
@@ -170,7 +185,7 @@ class DirectLauncher:
         self.index, self.launches = index, []
         self.head = struct.Struct(f"{sum(map(bool, plan.pointers))}P{len(plan.scalars)}d")
         for launch, kernel, function in zip(plan.launches, kernels, functions, strict=True):
-            threads, shared = WARP * kernel.metadata.num_warps, kernel.metadata.shared
+            threads, shared = WARP * kernel.metadata.num_warps, shared_bytes(kernel, launch)
             if launch.cluster > 1 and launch.cluster > (
                 most := driver.max_cluster(function, threads, shared)
             ):

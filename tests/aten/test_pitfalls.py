@@ -201,7 +201,7 @@ def test_inf_stays_in_its_set(op, layout, schedule, poisoned):
     assert usage() == {op: (1, 1, {})}
 
 
-@pytest.mark.parametrize("schedule", ["resident", "three_stage"])
+@pytest.mark.parametrize("schedule", ["registers", "three_stage"])
 def test_inf_stays_in_its_channel_of_a_shared_vector(schedule):
     x, dy, bias = randn(2, 16, 49, dtype=F16), randn(2, 16, 49, dtype=F16), randn(16, dtype=F16)
     dy[0, 3, 0] = dy[1, 9, -1] = torch.inf

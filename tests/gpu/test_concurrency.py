@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from normops._planner.rules import Choice
+from normops._planner.choice import Choice
 from normops._planner.tiling import Tile
 from normops._runtime import cache
 from tools.memory import arrange
@@ -17,7 +17,7 @@ from ..common import OPS, SCHEDULES, enabled, layer, needs_gpu, randn, usage
 pytestmark = needs_gpu
 
 CHOICES = {
-    name: Choice(name, Tile(4, 2), steps=2, prefetch=2, cluster=8)
+    name: Choice(name, Tile(4, 2), steps=2, prefetch=2, cluster=8, resident=True)
     for name in {c.schedule for c in SCHEDULES.values()}
 }
 each_schedule = pytest.mark.parametrize("schedule", sorted(CHOICES))

@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 
 import normops
+from normops._planner import resident
+from normops._planner.tiling import Tile
 from normops._runtime import cache, driver
 from tools import reference
-from tools.trial import assert_accurate
+from tools.trial import Trial, assert_accurate
 
 from ..common import enabled, needs_gpu, randn
 
@@ -15,8 +17,8 @@ pytestmark = needs_gpu
 
 
 def outcomes():
-    """Of a layer that the planner gives to clusters of eight."""
-    x = randn(2, 4, 2**13, grad=True)
+    """Of a layer that the planner gives to clusters of more than two."""
+    x = randn(2, 4, 2**12, grad=True)
     with cache.forced(None), enabled(), normops.explain() as report:
         y = F.group_norm(x, 1)
         (dx,) = torch.autograd.grad(y, x, x.detach().sin())
@@ -35,6 +37,21 @@ def hopper():
 
 def test_clusters_launch_directly():
     assert outcomes() == ["cluster, direct launch"] * 2
+
+
+@pytest.mark.parametrize("programs", [1, 4, 16])
+@pytest.mark.parametrize("warps", [4, 8])
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_tiles_stay_in_shared_memory(layout, warps, programs, monkeypatch):
+    """With eight warps in channels last, ptxas once lost the top of it; see `below_top`."""
+    asked, load = [], driver.load
+    monkeypatch.setattr(driver, "load", lambda *args: asked.append(args[2]) or load(*args))
+    monkeypatch.setattr("normops._runtime.launcher._functions", {})
+    Trial(
+        "batch", (8 * programs, 64, 12, 16), None, torch.bfloat16, layout, route="functional",
+        activation="relu", residual=layout, choice=resident.choice(Tile(warps, 4, 64), programs),
+    ).check("cuda")  # fmt: skip
+    assert max(asked) > driver.DEFAULT_SHARED_BYTES
 
 
 @pytest.mark.parametrize(("most", "schedule"), [(2, "cluster"), (1, "two_stage")])

@@ -24,7 +24,7 @@ from tools.sweep import describe
 from ..chips import CHIPS
 
 CASES = [
-    Case("resident", "group", (2, 1280, 8, 8), torch.float16, 32),
+    Case("registers", "group", (2, 1280, 8, 8), torch.float16, 32),
     Case("uneven", "group", (2, 320, 8, 8), torch.bfloat16, 32, layout="last"),
     Case("ragged", "instance", (8, 512, 31999), torch.bfloat16),
     Case("short and ragged", "group", (64, 2048, 7, 7), torch.bfloat16, 32),
@@ -32,6 +32,8 @@ CASES = [
     Case("long", "group", (1, 128, 1024, 1024), torch.bfloat16, 32),
     Case("columns", "batch", (256, 512, 7, 7), torch.float32),
     Case("channels last", "batch", (32, 64, 56, 56), torch.float64, layout="last"),
+    Case("shared last", "group", (4, 512, 64, 64), torch.bfloat16, 32, layout="last"),
+    Case("few channels", "batch", (32, 256, 14, 14), torch.float16, layout="last"),
     Case("many samples", "group", (4096, 160), torch.float16, 1),
     Case("positions", "channel", (2, 96, 64, 64), torch.bfloat16),
     Case("positions last", "rms", (2, 96, 64, 64), torch.bfloat16, layout="last"),
@@ -62,7 +64,7 @@ def kernels(case, backward, hardware, form="silu"):
     spec = with_form(describe(case, backward), form)
     planned = plan(spec, hardware, 16)
     for launch, kernel in zip(planned.launches, launcher.compile_plan(planned), strict=True):
-        yield launch.config, kernel, launcher.parameter_types(planned, launch.sizes)
+        yield launch, kernel, launcher.parameter_types(planned, launch.sizes)
 
 
 def check_parameters(kernel, types):
@@ -118,16 +120,27 @@ def check_ordering(stage, ptx):
             r"ld\.global\.cg",
         ],
         "cluster": [
-            r"st\.global",
-            r"cluster\.arrive\.release",
+            r"st\.shared\.v4\.f32",
+            r"fence\.release",
+            r"cluster\.arrive",
             r"cluster\.wait\.acquire",
-            r"ld\.global",
+            r"ld\.shared::cluster",
+            r"cluster\.arrive",
+            r"cluster\.wait",
         ],
     }
     for step in steps.get(stage, []):
         found = re.search(step, ptx)
         assert found, (stage, step)
         ptx = ptx[found.end() :]
+
+
+def check_top(ptx, shared):
+    """No other instruction writes a register that has the top of shared memory."""
+    tops = re.findall(r"add\.u32 (%r\d+), start, size;", ptx)
+    assert bool(tops) == bool(shared)
+    for top in tops:
+        assert not re.search(rf"^\s+\w\S*\s+{top},", ptx, re.MULTILINE), top
 
 
 def check_accesses(config, kernel):
@@ -139,29 +152,33 @@ def check_accesses(config, kernel):
     across = tile.samples * tile.groups if config.launch.stage == "short_sets" else tile.channels
     for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]):
         values = math.prod(map(int, shape.split("x")))
+        # Shared memory can only tell of a resident tile, whose registers may change their order.
+        values = min(values, kernel.metadata.shared // 2) if tile.resident else values
         assert values < tile.rows * across * tile.span, f"a tile changes layout: {config}"
 
 
 def main(name, *files):
-    hardware, shared_bytes = CHIPS[name]
+    hardware = CHIPS[name]
     target = GPUTarget("cuda", int(name[3:]), 32) if hardware.nvidia else GPUTarget("hip", name, 64)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     check_unknown_activation(hardware)
     cases = [(case, "silu") for case in read(map(Path, files)) or CASES]
     for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask")]:
-        for config, kernel, types in [
+        for launch, kernel, types in [
             *kernels(case, False, hardware, form),
             *kernels(case, True, hardware, form),
         ]:
+            config = launch.config
             stage, direction = config.launch.stage, "bwd" if config.math.backward else "fwd"
             print(stage)
             assert kernel.name == f"normops_{case.norm.partition('.')[0]}_{direction}_{stage}"
-            assert kernel.metadata.shared <= shared_bytes, config
+            assert launcher.shared_bytes(kernel, launch) < hardware.shared_bytes, config
             if hardware.nvidia:
                 check_parameters(kernel, types)
                 assert has_only_plain_loops(kernel.asm["ptx"]), config
                 check_ordering(stage, kernel.asm["ptx"])
+                check_top(kernel.asm["ptx"], launch.shared)
                 if not files and stage not in ("merge", "batch_sum"):
                     check_accesses(config, kernel)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from normops._activations import ACTIVATIONS
-from normops._planner.rules import Choice
+from normops._planner.choice import Choice
 from normops._planner.tiling import Tile
 from tools.trial import Trial, assert_accurate
 

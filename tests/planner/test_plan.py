@@ -9,17 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from normops._kernels.arguments import MathConfig, reciprocal
+from normops._planner.choice import Choice
 from normops._planner.launches import launches_for
 from normops._planner.problem import Hardware, Problem
-from normops._planner.rules import Choice
 from normops._planner.schedule import schedule
 from normops._planner.short_sets import MAX_STEPS
 from normops._planner.tiling import Tile
 
 from ..chips import CHIPS
 
-H200 = CHIPS["sm_90"][0]
-DEVICES = [hardware for hardware, _ in CHIPS.values()]
+H200 = CHIPS["sm_90"]
+DEVICES = list(CHIPS.values())
 DEVICES += [dataclasses.replace(H200, cluster=1), Hardware(4, 2**20, nvidia=True), Hardware()]
 
 seeded = settings(max_examples=400, derandomize=True, database=None, deadline=None)
@@ -97,11 +97,11 @@ group 16 320 4096 last: reduce 880x(64,64,1), merge 512x(1,1,1), apply 2560x(64,
 group 1 128 1048576 first: pipelined 17056x(1,1,4096)
 group 1 128 1048576 last: reduce 396x(64,64,1), merge 32x(1,1,1), apply 65536x(16,128,1)
 batch 256 512 49 first: reduce 392x(64,64,1), merge 512x(1,1,1), apply 784x(64,64,1)
-batch 256 512 49 last: reduce 392x(64,64,1), merge 512x(1,1,1), apply 3136x(8,256,1)
+batch 256 512 49 last: cluster 96x(128,32,1)
 batch 256 256 3136 first: pipelined 33105x(1,1,4096)
 batch 256 256 3136 last: reduce 524x(64,64,1), merge 256x(1,1,1), apply 100352x(8,256,1)
-instance 8 512 31999 first: single 4096x(1,1,8192)
-instance 8 512 31999 last: reduce 2944x(64,64,1), merge 4096x(1,1,1), apply 64000x(8,256,1)""",
+instance 8 512 31999 first: cluster 12288x(1,1,4096)
+instance 8 512 31999 last: cluster 2048x(128,32,1)""",
     )
 
 
@@ -126,7 +126,7 @@ def test_jobs_cover_the_problem_within_32_bits(problem, hardware):
 @given(short_problems(), st.sampled_from(DEVICES))
 def test_short_sets_are_covered_with_little_scratch(problem, hardware):
     planned = launches_of(problem, hardware, Choice("short_sets", Tile(4, 4)))
-    config, grid, size, _ = planned.launches[0]
+    config, grid, size, *_ = planned.launches[0]
     tile, steps = config.tile, -(-size.tiles // grid)
     assert config.launch.stage == "short_sets"
     assert tile.rows >= problem.rows
@@ -198,6 +198,19 @@ def test_a_cluster_is_one_sets_programs(problem, hardware, choice):
             assert not launch.config.tile.channels_inner
         else:
             assert launch.cluster == 1
+
+
+@seeded
+@given(problems(), st.sampled_from(DEVICES))
+def test_resident_tiles_fit_their_shared_memory(problem, hardware):
+    for config, _, size, _, shared in launches_of(problem, hardware).launches:
+        tile = config.tile
+        tiles = size.row_steps * size.span_steps * (1 + problem.backward) * tile.resident
+        values = tiles * tile.rows * tile.channels * tile.span
+        assert shared == tile.partial_bytes + values * problem.itemsize
+        assert tile.partial_bytes >= 16 * tile.groups * (config.launch.stage == "cluster")
+        assert not shared or (hardware.cluster > 1 and shared <= hardware.shared_bytes - 2**13)
+        assert shared % 16 == 0
 
 
 @seeded

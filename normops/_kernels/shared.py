@@ -1,0 +1,120 @@
+"""Shared memory of our own: a cluster's partials, and tiles that stay from reduce to apply.
+
+Triton has no arrays in shared memory, so this is PTX. A launch asks for more than Triton needs, and
+we fill it from the top: the partials, then the tiles in the order of their steps.
+"""
+
+import triton
+import triton.language as tl
+
+from .tiles import every, load_mask, tile_position
+
+
+@triton.jit
+def instruction(text: tl.constexpr):
+    tl.inline_asm_elementwise(text, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def below_top(distance):
+    # Static variables come first, from a boundary of 1 KiB, so any of them shows where that is.
+    top = tl.inline_asm_elementwise(
+        "{ .shared .b8 first; .reg .b32 start, size; mov.u32 start, first;"
+        " and.b32 start, start, -1024; mov.u32 size, %dynamic_smem_size;"
+        " add.u32 $0, start, size; }",
+        "=r", [], tl.int32, is_pure=True, pack=1,
+    )  # fmt: skip
+    # If LLVM sees this subtraction, it may count a loop down in the top's register, which ptxas
+    # 12.8 and 12.9 then take for the top after the loop. The `and` keeps constants from moving.
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 address; sub.u32 address, $1, $2; and.b32 $0, address, -16; }",
+        "=r,r,r", [top, tl.cast(distance, tl.int32)], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def share_partial(partial, cfg: tl.constexpr):
+    """Publish this program's, and arrive at the cluster's barrier."""
+    address = below_top(cfg.tile.partial_bytes) + 16 * tl.arange(0, cfg.tile.groups)
+    tl.inline_asm_elementwise(
+        "st.shared.v4.f32 [$1], {$2, $3, $4, $5};", "=r,r,f,f,f,f",
+        [address, partial[0], partial[1], partial[2], partial[len(partial) - 1]],
+        tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+    # A plain release would also wait for every store to global memory.
+    instruction("fence.release.sync_restrict::shared::cta.cluster;")
+    instruction("barrier.cluster.arrive.relaxed;")
+
+
+@triton.jit
+def gather_partials(size, job, cfg: tl.constexpr):
+    """[tile_groups, tile_parts] partials from the cluster's programs; zeros past the last."""
+    address = below_top(cfg.tile.partial_bytes) + 16 * tl.arange(0, cfg.tile.groups)[:, None]
+    part = tl.arange(0, cfg.tile.parts)[None, :]
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $4, $5;"
+        " mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+        " @$6 ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [peer]; }",
+        "=f,=f,=f,=f,r,r,b", [address, part, job.has_group[:, None] & (part < size.parts)],
+        (tl.float32, tl.float32, tl.float32, tl.float32), is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def tile_addresses(pointer, plane: tl.constexpr, step, cfg: tl.constexpr):
+    """One for each vector. Plane 0 is x, and plane 1 is dy."""
+    VECTORS: tl.constexpr = cfg.tile.rows * cfg.tile.channels * cfg.tile.span // cfg.tile.vector
+    BYTES: tl.constexpr = cfg.tile.vector * pointer.dtype.element_ty.primitive_bitwidth // 8
+    tiles = step * (1 + cfg.math.backward) + plane + 1
+    return (
+        below_top(cfg.tile.partial_bytes + tiles * VECTORS * BYTES) + tl.arange(0, VECTORS) * BYTES
+    )
+
+
+@triton.jit
+def copy_tile(pointer, plane: tl.constexpr, size, job, step, cfg: tl.constexpr):
+    """Start its copy. Vectors that are not loaded become zero."""
+    BYTES: tl.constexpr = cfg.tile.vector * pointer.dtype.element_ty.primitive_bitwidth // 8
+    origin, _, _ = tile_position(size, job, step, cfg)
+    sources = pointer + origin + every(cfg.tile.vector, job.offsets)
+    sizes = tl.where(every(cfg.tile.vector, load_mask(size, job, step, cfg)), BYTES, 0)
+    tl.inline_asm_elementwise(
+        "cp.async.cg.shared.global [$1], [$2], 16, $3;" if BYTES == 16
+        else "cp.async.ca.shared.global [$1], [$2], 8, $3;",
+        "=r,r,l,r", [tile_addresses(pointer, plane, step, cfg), sources, sizes],
+        tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.constexpr_function
+def _wait_group(pending: int) -> str:
+    return f"cp.async.wait_group {pending};"
+
+
+@triton.jit
+def await_copies(pending: tl.constexpr):
+    """Any thread may then read any vector, but for the last `pending` commits."""
+    instruction(_wait_group(pending))
+    tl.debug_barrier()
+
+
+@triton.jit
+def read_tile(like, pointer, plane: tl.constexpr, step, cfg: tl.constexpr):
+    """`like` is a load of the same tile. It gives the result its layout, and ptxas drops it."""
+    dtype: tl.constexpr = pointer.dtype.element_ty
+    inputs = tile_addresses(pointer, plane, step, cfg), every(cfg.tile.vector, like).to(tl.float32)
+    if cfg.tile.vector * dtype.primitive_bitwidth == 128:
+        a, b, c, d = tl.inline_asm_elementwise(
+            "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r,r", inputs,
+            (tl.int32, tl.int32, tl.int32, tl.int32), is_pure=False, pack=1,
+        )  # fmt: skip
+        words = tl.join(tl.join(a, c), tl.join(b, d))
+    else:
+        a, b = tl.inline_asm_elementwise(
+            "ld.shared.v2.b32 {$0, $1}, [$2];", "=r,=r,r,r", inputs,
+            (tl.int32, tl.int32), is_pure=False, pack=1,
+        )  # fmt: skip
+        words = tl.join(a, b)
+    if dtype.primitive_bitwidth == 16:
+        words = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
+    return words.to(dtype, bitcast=True).reshape(like.shape)

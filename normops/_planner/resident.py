@@ -1,0 +1,128 @@
+"""Rules for sets that stay in shared memory, and so are read only once: one program's, or a
+cluster's. Sizes are in bytes, and count x and dy with their padding.
+"""
+
+from dataclasses import replace
+
+from .choice import (
+    KIB,
+    MAX_GROUP_ROW,
+    MAX_WIDTH,
+    MIB,
+    MIN_LINE,
+    MIN_LINE_CHANNELS,
+    STREAMING,
+    Choice,
+)
+from .problem import Hardware, Problem
+from .tiling import Tile, Tiling, ceil_div, fit
+
+IN_FLIGHT = 48 * KIB  # of one tensor: enough for a lone program to keep its multiprocessor fed
+MIN_COPY = 8  # of an asynchronous copy
+RESERVED = 19 * KIB  # for Triton's sums across warps, and for partials
+REGISTERS_MAX = 16 * KIB  # less than this is quicker in registers
+SMALL_JOB = 32 * KIB  # enough of these run together to hide each other's barriers
+MEDIUM_JOB = 64 * KIB  # three of these still do
+BUSY_SHARE = 0.48  # of the multiprocessors: with fewer programs, larger jobs are too slow
+
+
+def held_bytes(problem: Problem, tiling: Tiling) -> int:
+    """Of one job."""
+    values = tiling.steps * tiling.rows * tiling.channels * tiling.span
+    return values * problem.itemsize * (2 if problem.backward else 1)
+
+
+def room(problem: Problem, tiling: Tiling, hardware: Hardware) -> int:
+    """How much a job can keep."""
+    copies = tiling.vector * problem.itemsize >= MIN_COPY and not problem.mixed
+    return hardware.shared_bytes - RESERVED if copies and _is_possible(problem, hardware) else 0
+
+
+def _is_possible(problem: Problem, hardware: Hardware) -> bool:
+    """Only our own launch has clusters and this memory. Partials in it are fp32."""
+    return hardware.cluster > 1 and problem.applies and problem.itemsize <= 4
+
+
+def choice(tile: Tile, programs: int) -> Choice:
+    ahead = IN_FLIGHT // tile.bytes
+    return Choice("cluster", tile, prefetch=ahead, cluster=programs, resident=True)
+
+
+# Channels first
+
+CLUSTER_JOB = 24 * KIB  # once a set needs a cluster, more programs cost little
+WIDE_GROUP = 16  # backward keeps sums for each of its channels, which compete with the tile
+
+
+def channels_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
+    """The fewest programs whose jobs are small."""
+    in_registers = problem.set_bytes <= REGISTERS_MAX
+    if in_registers or problem.width > MAX_WIDTH or not _is_possible(problem, hardware):
+        return None
+    if problem.backward and problem.width > WIDE_GROUP:
+        tile = replace(tile, vectors=2)
+    tilings = [fit(problem, tile, 1, count) for count in range(1, hardware.cluster + 1)]
+    wanted = SMALL_JOB if held_bytes(problem, tilings[0]) <= SMALL_JOB else CLUSTER_JOB
+    best = min(tilings, key=lambda each: max(held_bytes(problem, each), wanted))
+    held, programs = held_bytes(problem, best), problem.known_samples * best.jobs
+    # Two jobs must fit a multiprocessor, so that one loads while the other stores.
+    limit = max(room(problem, best, hardware) // 2, MEDIUM_JOB)
+    if programs < BUSY_SHARE * hardware.multiprocessors:
+        limit = SMALL_JOB
+    if held > limit:
+        return None
+    return choice(tile, tilings.index(best) + 1)
+
+
+# Channels last. A job ends in costly sums across threads, so jobs are as few as fill the GPU once.
+
+NARROW_MAX = 4 * MIB  # where each channel is a set, a smaller tensor is cut into narrower blocks
+FILL_SHARE = 0.8  # of the multiprocessors, which clusters cannot all reach
+MIN_JOB, MIN_JOB_ANY_BATCH = 8 * KIB, 24 * KIB
+# A cluster's programs must share a GPC, of 16 or 18 multiprocessors. Clusters of up to six pack
+# well, and so do two of eight. A wider one has a GPC to itself.
+WELL_PACKED, HALF_GPC, GPC_MULTIPROCESSORS = 6, 8, 18
+MAX_UNEVEN_PROGRAMS = 3  # uneven groups waste lanes, which columns do not
+
+
+def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
+    if problem.width * problem.itemsize > MAX_GROUP_ROW or not _is_possible(problem, hardware):
+        return None
+    tile = replace(STREAMING, line=MIN_LINE)
+    if problem.width == 1 and problem.known_bytes <= NARROW_MAX and not problem.residual:
+        tile = replace(tile, vectors=2, line=MIN_LINE_CHANNELS * problem.itemsize)
+    whole = fit(problem, tile, 1, 1)
+    held, clusters = held_bytes(problem, whole), problem.known_samples * whole.blocks
+    if held <= REGISTERS_MAX:
+        return None
+
+    largest, most = room(problem, whole, hardware), hardware.cluster
+    if problem.residual or not largest:  # each step waits for a load
+        largest, most = SMALL_JOB, min(most, HALF_GPC)
+    elif problem.fused and problem.backward:  # its arithmetic needs more warps at work
+        largest = MEDIUM_JOB
+    if problem.uneven:
+        largest, most = SMALL_JOB, min(most, MAX_UNEVEN_PROGRAMS)
+
+    batch_is_known = problem.pooled or problem.backward
+    wanted = int(FILL_SHARE * hardware.multiprocessors) // clusters
+    wanted = min(wanted, held // (MIN_JOB if batch_is_known else MIN_JOB_ANY_BATCH))
+    if wanted < hardware.cluster - 1 or not batch_is_known:
+        wanted = min(wanted, WELL_PACKED)
+    steps = largest * whole.steps // held  # that a job can keep
+    programs = max(min(wanted, most), ceil_div(whole.steps, max(steps, 1)))
+    if programs > most:
+        return None
+    programs = most if programs > HALF_GPC else programs
+    if held > programs * MEDIUM_JOB and not _fills(clusters, programs, batch_is_known, hardware):
+        return None
+    return choice(tile, programs)
+
+
+def _fills(clusters: int, programs: int, batch_is_known: bool, hardware: Hardware) -> bool:
+    """Whether jobs that each take a whole multiprocessor keep the GPU busy."""
+    share = clusters * programs / hardware.multiprocessors
+    if programs <= HALF_GPC:
+        return share >= BUSY_SHARE / (1 if batch_is_known else 2)
+    waves = clusters / (hardware.multiprocessors // GPC_MULTIPROCESSORS or 1)
+    return waves > 2 or (batch_is_known and share >= BUSY_SHARE and waves <= 1)
