@@ -151,7 +151,10 @@ class Trial:
     def stock_results(self, tensors: Results) -> Results:
         # cuDNN faults on an input or a gradient that starts off a 16-byte boundary.
         aligned = {name: t.clone() for name, t in tensors.items() if t.data_ptr() % 16}
-        return self._results(self._stock, tensors | aligned)
+        # The CPU's GroupNorm crashes on channels-last input that needs no gradient.
+        return dataclasses.replace(self, input_gradient=True)._results(
+            self._stock, tensors | aligned
+        )
 
     def scale(self, name: str) -> float:
         """A parameter's gradient is a sum of terms near 1, however small it turns out."""

@@ -1,5 +1,6 @@
 """Which schedule and tile suit a problem. `tools/sweep.py` measures what these rules rest on.
 
+The rules for sets that stay in shared memory are in `resident.py`.
 Sizes are in bytes, unless a name says otherwise.
 """
 
