@@ -84,7 +84,8 @@ def models(rows: list[Row]) -> str:
             return ""
         ms, gib, first = step[mode]
         gain = f" ({step[modes[0]][0] / ms:.2f}×)" if mode != modes[0] else ""
-        return f"{ms:.1f} ms{gain}, {gib:.2f} GiB, first in {first:.1f} s"
+        start = "" if math.isnan(first) else f", first in {first:.1f} s"
+        return f"{ms:.1f} ms{gain}, {gib:.2f} GiB{start}"
 
     lines = [[name, *(cell(step, mode) for mode in modes)] for name, step in steps.items()]
     return table(["step", *modes], lines)
