@@ -140,7 +140,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling) -> TileConfig:
     elif schedule.columns:
         grouping = "columns"
     else:
-        even = groups == 1 or problem.width == power_of_two(problem.width)
+        even = groups == 1 or not problem.uneven
         grouping = "even" if even else "uneven"
     # Triton gives a vector to each thread, along the contiguous axis and then along the rows.
     covered = tiling.warps * WARP * tiling.vector

@@ -141,7 +141,7 @@ def _values(problem: Problem, tile: Tile, vector: int) -> int:
 def _groups_within(problem: Problem, channels: int, vector: int) -> int:
     """The most whole groups that fit in `channels` and end on a vector boundary."""
     groups = min(channels // problem.width, problem.groups)
-    if problem.width != power_of_two(problem.width):
+    if problem.uneven:
         groups = min(groups, MAX_UNEVEN_GROUPS)
     return groups - groups % (vector // math.gcd(vector, problem.width))
 

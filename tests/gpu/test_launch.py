@@ -47,8 +47,9 @@ def test_tiles_stay_in_shared_memory(layout, warps, programs, monkeypatch):
     asked, load = [], driver.load
     monkeypatch.setattr(driver, "load", lambda *args: asked.append(args[2]) or load(*args))
     monkeypatch.setattr("normops._runtime.launcher._functions", {})
+    side = 16 if layout == "last" else 192  # each job needs more than one tile
     Trial(
-        "batch", (8 * programs, 64, 12, 16 if layout == "last" else 192), None, torch.bfloat16, layout, route="functional",
+        "batch", (8 * programs, 64, 12, side), None, torch.bfloat16, layout, route="functional",
         activation="relu", residual=layout, choice=resident.choice(Tile(warps, 4, 64), programs),
     ).check("cuda")  # fmt: skip
     assert max(asked) > driver.DEFAULT_SHARED_BYTES

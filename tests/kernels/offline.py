@@ -152,8 +152,6 @@ def check_accesses(config, kernel):
     across = tile.samples * tile.groups if config.launch.stage == "short_sets" else tile.channels
     for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]):
         values = math.prod(map(int, shape.split("x")))
-        # Shared memory can only tell of a resident tile, whose registers may change their order.
-        values = min(values, kernel.metadata.shared // 2) if tile.resident else values
         assert values < tile.rows * across * tile.span, f"a tile changes layout: {config}"
 
 
