@@ -59,6 +59,21 @@ def test_wide_sets_on_every_schedule(op, schedule):
     trial(op, (2, 300, 2), layout="last", choice=SCHEDULES[schedule]).check(DEVICE)
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    ("op", "positions", "dtype", "changes"),
+    [
+        ("channel", 20, F32, {"mean": 1e4, "activation": "silu", "shift": "shared"}),
+        ("rms", 21, BF16, {"activation": "relu", "residual": "first"}),
+    ],
+)
+def test_channel_rows_on_every_schedule(op, positions, dtype, changes, schedule):
+    with normops.explain() as report:
+        choice = SCHEDULES[schedule]
+        trial(op, (2, 150, positions), dtype=dtype, choice=choice, **changes).check(DEVICE)
+    assert ("short_sets" in str(report)) == (schedule == "short_sets")
+
+
 @pytest.mark.parametrize("layout", sorted({*LAYOUTS} - {"expanded"}))
 @pytest.mark.parametrize("dy_layout", ["first", "last", "expanded"])
 def test_strides(layout, dy_layout):

@@ -120,7 +120,7 @@ class TileConfig:
 
     channels_last: bool = False
     channels_inner: bool = False  # neighbouring programs differ in channels, not in chunk
-    channel_rows: bool = False  # short sets: weights follow the rows
+    channel_rows: bool = False  # weights follow the rows
     wide_offsets: bool = False  # short sets: offsets inside a tile need 64 bits
     samples: int = 1  # short sets
     rows: int = 1

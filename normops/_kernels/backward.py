@@ -16,8 +16,8 @@ import triton.language as tl
 from . import forward
 from .activations import backpropagate
 from .loops import apply_loop, reduce_loop
-from .numeric import load_vector, store_vector, upcast, upcast_tile
-from .scratch import load_partials, store_terms
+from .numeric import load_vector, store_vector, sum_pair, upcast, upcast_tile
+from .scratch import load_partials, store_row_terms, store_terms
 from .signs import unpack_signs
 from .sums import (
     broadcast_to_tile,
@@ -30,7 +30,15 @@ from .sums import (
     thread_sum,
     thread_sum_zeros,
 )
-from .tiles import centre_tile, select_affine, shift_tile, store_tile, zero_edges
+from .tiles import (
+    centre_tile,
+    load_by_row,
+    rows_of,
+    select_affine,
+    shift_tile,
+    store_tile,
+    zero_edges,
+)
 
 
 class Parameters(NamedTuple):
@@ -71,7 +79,7 @@ def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
 def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     """A tile each of xc, dz and the third sum's terms, and the scale from xc to z."""
     mean, params = tile_params
-    scale, bias = select_affine(params.affine, params.next_affine, size, job, step, cfg)
+    scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
     x = shift_tile(tiles[0], params.shift, ptr, size, job, step, cfg)
     # Where it is summed by itself, lanes not loaded must stay zero.
     centred = centre_tile(x, mean, size, job, step, cfg) if cfg.math.correct_mean else x - mean
@@ -100,6 +108,12 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
         # Frozen statistics make dx independent of the sums, so one pass does it all.
         store_tile(ptr.out, dz * scale, size, job, step, cfg)
     centred, dz = zero_edges(centred, size, job, step, cfg), zero_edges(dz, size, job, step, cfg)
+    if cfg.tile.channel_rows:
+        if ptr.dweight is not None or ptr.dbias is not None:
+            rstd, error = tile_params[1].affine
+            terms = sum_pair(tl.sum(dz, 2), tl.sum(dz * (centred * rstd + error), 2), 1)
+            store_row_terms(ptr, size, job.block, rows_of(size, job, step, cfg), terms)
+        dz *= load_by_row(ptr.weight, 1.0, size, job, step, cfg)
     total = sums[2]
     if cfg.math.correct_mean or ptr.dprelu is not None:
         total += thread_sum(centred if cfg.math.correct_mean else third, cfg)
@@ -127,7 +141,7 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     WANTED: tl.constexpr = (
         ptr.dweight is not None or ptr.dbias is not None or ptr.dprelu is not None
     )
-    if WANTED and not cfg.math.pooled:
+    if WANTED and not (cfg.math.pooled or cfg.tile.channel_rows):
         term, dweight = job.sample * size.terms + job.chunk, sum_dz_xc
         if cfg.math.correct_mean and cfg.launch.stage == "single":  # else batch_sum corrects it
             mean_lo = mean_error(third, params.mean, params.rstd, ptr, size, cfg)

@@ -62,9 +62,9 @@ def load_affine(ptr, size, job, ahead: tl.constexpr, cfg: tl.constexpr):
         index, mask = index + ahead, index + ahead < size.channels
     if cfg.math.per_sample:
         index += job.sample * size.channels
-    return load_vector(ptr.weight, index, mask, 1.0, cfg), load_vector(
-        ptr.bias, index, mask, 0.0, cfg
-    )
+    weights = None if cfg.tile.channel_rows else ptr.weight
+    biases = None if cfg.tile.channel_rows else ptr.bias
+    return load_vector(weights, index, mask, 1.0, cfg), load_vector(biases, index, mask, 0.0, cfg)
 
 
 @triton.jit
@@ -112,7 +112,8 @@ def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
     next_affine = load_affine(ptr, size, job, 1, cfg) if cfg.tile.straddles else affine
     channel = job.group if cfg.math.pooled else job.channel
     index = job.sample * size.channels + channel if cfg.math.shift_per_sample else channel
-    shift = as_tile_operand(load_vector(ptr.shift, index, job.has_channel, 0.0, cfg), cfg)
+    shifts = None if cfg.tile.channel_rows else ptr.shift
+    shift = as_tile_operand(load_vector(shifts, index, job.has_channel, 0.0, cfg), cfg)
     slope = scalars.negative_slope
     if ptr.prelu is not None:
         slope = as_tile_operand(load_vector(ptr.prelu, channel, job.has_channel, 0.0, cfg), cfg)
@@ -260,7 +261,7 @@ def folded(params, rstd, mean_lo, ptr, cfg: tl.constexpr):
 @triton.jit
 def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     mean, params = given
-    scale, bias = select_affine(params.affine, params.next_affine, size, job, step, cfg)
+    scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
     # Centring first makes constant input give exactly the bias.
     z = (shift_tile(tiles[0], params.shift, ptr, size, job, step, cfg) - mean) * scale + bias
     if ptr.residual is not None:

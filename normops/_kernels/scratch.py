@@ -76,3 +76,10 @@ def term_pointers(ptr, size, term, channel):
 @triton.jit
 def store_terms(ptr, size, term, channel, values, mask):
     store_planes(term_pointers(ptr, size, term, channel), size.channels, values, mask)
+
+
+@triton.jit
+def store_row_terms(ptr, size, term, row, values):
+    """Where the rows are the channels."""
+    pointers = ptr.scratch + size.terms_at + term * 2 * size.rows + row
+    store_planes(pointers, size.rows, values, row < size.rows)

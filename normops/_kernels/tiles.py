@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .numeric import downcast, fast_divmod, upcast, upcast_tile
+from .numeric import downcast, fast_divmod, load_vector, upcast, upcast_tile
 
 
 class Job(NamedTuple):
@@ -202,6 +202,20 @@ def tile_position(size, job, step, cfg: tl.constexpr):
 
 
 @triton.jit
+def rows_of(size, job, step, cfg: tl.constexpr):
+    """Channel rows: the channel that each of a tile's rows is."""
+    tile = job.chunk + step * size.row_chunks if cfg.tile.loops else job.chunk
+    return tile * cfg.tile.rows + tl.arange(0, cfg.tile.rows)
+
+
+@triton.jit
+def load_by_row(pointer, default: tl.constexpr, size, job, step, cfg: tl.constexpr):
+    """Channel rows: a parameter, shaped to broadcast against a tile."""
+    row = rows_of(size, job, step, cfg)
+    return load_vector(pointer, row, row < size.rows, default, cfg)[:, None, None]
+
+
+@triton.jit
 def between(first_lane, begin, end, cfg: tl.constexpr):
     lane = first_lane + tl.arange(0, cfg.tile.span)[None, None, :]
     return (lane >= begin) & (lane < end) if cfg.tile.ragged else lane < end
@@ -273,14 +287,20 @@ def shift_tile(tile, shift, ptr, size, job, step, cfg: tl.constexpr):
     """A tile of x as the norm sees it. Lanes not loaded stay zero."""
     tile = upcast_tile(tile, cfg)
     if ptr.shift is not None:
+        if cfg.tile.channel_rows:
+            shift = load_by_row(ptr.shift, 0.0, size, job, step, cfg)
         tile = centre_tile(tile, -shift, size, job, step, cfg)
     return tile
 
 
 @triton.jit
-def select_affine(affine, next_affine, size, job, step, cfg: tl.constexpr):
+def select_affine(affine, next_affine, ptr, size, job, step, cfg: tl.constexpr):
     """Each lane's scale and bias: its channel's, or past the span's end the next channel's."""
-    if cfg.tile.straddles:
+    if cfg.tile.channel_rows:  # so far it has only the statistics
+        weight = load_by_row(ptr.weight, 1.0, size, job, step, cfg)
+        bias = load_by_row(ptr.bias, 0.0, size, job, step, cfg)
+        affine = affine[0] * weight, affine[1] * weight + bias
+    elif cfg.tile.straddles:
         _, _, lane = tile_position(size, job, step, cfg)
         within = lane + tl.arange(0, cfg.tile.span)[None, None, :] < job.end
         affine = (

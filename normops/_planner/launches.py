@@ -48,14 +48,14 @@ def launches_for(
     parts = tiling.parts * (problem.width if schedule.columns else 1)
     single = schedule.name == "single"
     leaves_errors = math.correct_mean and not single  # for `batch_sum` to correct the terms with
-    terms = tiling.chunks if problem.backward else 1
+    terms, term_channels = tiling.chunks if problem.backward else 1, problem.channels
+    if problem.channel_rows:
+        terms, term_channels = tiling.blocks, problem.rows
     coefficients = 1 if schedule.name == "three_stage" else 0
     has_partials = problem.reduces and schedule.name not in ("single", "cluster")
     terms_at = 4 * sets * (parts + coefficients) if has_partials else 0
     planes = 3 if problem.prelu else 2
-    errors_at = terms_at + (
-        planes * problem.samples * terms * problem.channels if sums_batch else 0
-    )
+    errors_at = terms_at + (planes * problem.samples * terms * term_channels if sums_batch else 0)
     scratch = errors_at + (sets if sums_batch and leaves_errors else 0)
 
     def tiled(stage: str, tiling: Tiling, merges: bool = False) -> Launch:
@@ -99,10 +99,12 @@ def launches_for(
         last = launches[-1]
         # It shares a launch with apply, unless it needs the result of a merge inside that launch.
         needs_merge = math.correct_mean or not problem.backward
-        if last.config.launch.stage == "apply" and not (last.config.tile.parts and needs_merge):
+        shares = last.config.launch.stage == "apply" and not problem.channel_rows
+        if shares and not (last.config.tile.parts and needs_merge):
             launches[-1] = _with_batch_sum(last)
         else:
-            launches.append(_batch_sum(norm, replace(math, correct_mean=leaves_errors), last.sizes))
+            sizes = last.sizes._replace(channels=term_channels)
+            launches.append(_batch_sum(norm, replace(math, correct_mean=leaves_errors), sizes))
     counters = 1 + problem.samples * tiling.blocks if schedule.name == "pipelined" else 0
     return Launches(_chained(launches, hardware), scratch, counters)
 
@@ -151,6 +153,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling) -> TileConfig:
     span_loops = tiling.steps > 1 and problem.span > 1
     return TileConfig(
         channels_last=problem.channels_last,
+        channel_rows=problem.channel_rows,
         channels_inner=inner and stage != "cluster",
         rows=tiling.rows,
         channels=tiling.channels,

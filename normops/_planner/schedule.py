@@ -26,9 +26,7 @@ class Schedule:
 def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None) -> Schedule:
     choice = choice or choose(problem, hardware)
     name = choice.schedule
-    if problem.channel_rows:
-        name = "short_sets"  # the only one that has weights along the rows
-    elif name == "short_sets" and not short_sets.fits(problem, choice.tile):
+    if name == "short_sets" and not short_sets.fits(problem, choice.tile):
         name = "three_stage"
     if not problem.reduces or (not problem.applies and name not in ("single", "short_sets")):
         name = "three_stage"
