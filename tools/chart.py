@@ -7,7 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-from .tables import Row, mean_ratio
+from .tables import Row, by_step, mean_ratio
 
 LAYER_STYLES = {
     "stock": ("stock", "#8a8a8a", "o"),
@@ -51,9 +51,7 @@ def layers(all_rows: list[Row], gpu: str) -> Figure:
 
 def models(rows: list[Row], gpu: str) -> Figure:
     """The steps that were timed in every mode."""
-    times: dict[str, dict[str, float]] = {}
-    for row in rows:
-        times.setdefault(row["step"], {}).update(row["ms"])
+    times = by_step(rows, "ms")
     steps = {name: ms for name, ms in times.items() if ms.keys() >= {"stock", *MODEL_STYLES}}
     figure, panel = plt.subplots(figsize=(10, 3.2), layout="constrained")
     width = 1 / (len(MODEL_STYLES) + 0.7)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -68,26 +67,26 @@ def _eager(rows: list[Row], names: list[str]) -> str:
     return table(["wall time over stock's: mean where host-bound / worst of all", *names], lines)
 
 
-def models(rows: list[Row]) -> str:
-    steps: dict[str, dict[str, tuple[float, ...]]] = {}
+def by_step(rows: list[Row], field: str) -> dict[str, dict[str, float]]:
+    """A figure for each step and mode. A step has a row for each process that timed it."""
+    steps: dict[str, dict[str, float]] = {}
     for row in rows:
-        first = row.get("first_step_s", {})
-        found = {
-            mode: (ms, row["peak_mib"][mode] / 1024, first.get(mode, math.nan))
-            for mode, ms in row["ms"].items()
-        }
-        steps.setdefault(row["step"], {}).update(found)
-    modes = list(dict.fromkeys(mode for step in steps.values() for mode in step))
+        steps.setdefault(row["step"], {}).update(row.get(field, {}))
+    return steps
 
-    def cell(step: dict[str, tuple[float, ...]], mode: str) -> str:
-        if mode not in step:
+
+def models(rows: list[Row]) -> str:
+    ms, peaks, firsts = (by_step(rows, field) for field in ("ms", "peak_mib", "first_step_s"))
+    modes = list(dict.fromkeys(mode for step in ms.values() for mode in step))
+
+    def cell(step: str, mode: str) -> str:
+        if mode not in ms[step]:
             return ""
-        ms, gib, first = step[mode]
-        gain = f" ({step[modes[0]][0] / ms:.2f}×)" if mode != modes[0] else ""
-        start = "" if math.isnan(first) else f", first in {first:.1f} s"
-        return f"{ms:.1f} ms{gain}, {gib:.2f} GiB{start}"
+        gain = f" ({ms[step][modes[0]] / ms[step][mode]:.2f}×)" if mode != modes[0] else ""
+        start = f", first in {firsts[step][mode]:.1f} s" if mode in firsts[step] else ""
+        return f"{ms[step][mode]:.1f} ms{gain}, {peaks[step][mode] / 1024:.2f} GiB{start}"
 
-    lines = [[name, *(cell(step, mode) for mode in modes)] for name, step in steps.items()]
+    lines = [[step, *(cell(step, mode) for mode in modes)] for step in ms]
     return table(["step", *modes], lines)
 
 

@@ -134,7 +134,7 @@ def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Any, 
         z = _unpacked(tensors.signs, x)
     elif tensors.out is not None:
         z = tensors.out.to(x.dtype)
-    else:
+    elif norm.activation:
         z = _before_activation(normalized, tensors)
     if tensors.prelu is not None:
         dprelu, dz = sum_per_channel(torch.where(z > 0, 0, dz * z)), prelu(dz, z, tensors.prelu)
