@@ -93,7 +93,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         activation=rng.choice([None, *ACTIVATIONS]) if fused else None,
         residual=rng.choice([None, None, layout, "first"]) if fused else None,
         mean=rng.choice([0.0, 3.0, 100.0]),
-        choice=choice if rng.random() < 0.6 and not (over_channels or many) else None,
+        choice=choice if rng.random() < 0.6 and not many else None,
         seed=rng.getrandbits(31),
     )
     return _with_general_form(trial, rng) if fused else trial

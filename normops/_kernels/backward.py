@@ -16,7 +16,7 @@ import triton.language as tl
 from . import forward
 from .activations import backpropagate
 from .loops import apply_loop, reduce_loop
-from .numeric import load_vector, store_vector, sum_pair, upcast, upcast_tile
+from .numeric import load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
 from .signs import unpack_signs
 from .sums import (
@@ -111,7 +111,7 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
     if cfg.tile.channel_rows:
         if ptr.dweight is not None or ptr.dbias is not None:
             rstd, error = tile_params[1].affine
-            terms = sum_pair(tl.sum(dz, 2), tl.sum(dz * (centred * rstd + error), 2), 1)
+            terms = tl.sum(tl.sum(tl.join(dz, dz * (centred * rstd + error)), 2), 1)
             store_row_terms(ptr, size, job.block, rows_of(size, job, step, cfg), terms)
         dz *= load_by_row(ptr.weight, 1.0, size, job, step, cfg)
     total = sums[2]

@@ -80,6 +80,6 @@ def store_terms(ptr, size, term, channel, values, mask):
 
 @triton.jit
 def store_row_terms(ptr, size, term, row, values):
-    """Where the rows are the channels."""
-    pointers = ptr.scratch + size.terms_at + term * 2 * size.rows + row
-    store_planes(pointers, size.rows, values, row < size.rows)
+    """[tile_rows, 2] terms, where the rows are the channels. One store takes half the barriers."""
+    planes = ptr.scratch + size.terms_at + (2 * term + tl.arange(0, 2)[None, :]) * size.rows
+    tl.store(planes + row[:, None], values, (row < size.rows)[:, None])

@@ -315,14 +315,17 @@ def store_tile(pointer, tile, size, job, step, cfg: tl.constexpr):
     origin, mask, lane = tile_position(size, job, step, cfg)
     pointers = pointer + origin + job.offsets
     tile = downcast(tile, pointer)
+    # The result must not push out of L2 what is yet to be applied.
+    POLICY: tl.constexpr = "evict_first" if cfg.launch.stage == "pipelined" else ""
     if cfg.tile.straddles:
         owned = between(lane, round_up(job.begin, cfg), round_up(job.end, cfg), cfg)
-        tl.store(pointers, tile, mask & owned)
+        tl.store(pointers, tile, mask & owned, eviction_policy=POLICY)
     elif cfg.tile.ragged:
         # Whole vectors go in one access each; a span's two ends go value by value.
         body = between(lane, round_up(job.begin, cfg), round_down(job.end, cfg), cfg)
-        tl.store(pointers, tile, mask & body)
+        tl.store(pointers, tile, mask & body, eviction_policy=POLICY)
         if has_edge(job, lane, cfg):
             tl.store(pointers, tile, mask & between(lane, job.begin, job.end, cfg) & ~body)
     else:
-        tl.store(pointers, tile, mask & between(lane, job.begin, job.end, cfg))
+        mask &= between(lane, job.begin, job.end, cfg)
+        tl.store(pointers, tile, mask, eviction_policy=POLICY)
