@@ -37,6 +37,7 @@ SCHEDULES = {
 }
 if ON_GPU:  # the interpreter has no shared memory, and would repeat "looped"
     SCHEDULES["resident"] = Choice("single", TINY, prefetch=2, resident=True)
+    SCHEDULES["spans_batch"] = Choice("cluster", TINY, cluster=3, spans_batch=True)
 
 
 def import_monai():

@@ -65,8 +65,9 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         rng.randint(1, 4),
         prefetch=rng.choice([0, 2]),
         columns=rng.random() < 0.3,
-        cluster=rng.randint(2, 16),
+        cluster=rng.randint(2, rng.choice([4, 16])),
         resident=rng.random() < 0.7,
+        spans_batch=rng.random() < 0.7,
     )
     if choice.schedule in ("single", "cluster"):
         # The planner gives no program more than some dozens of tiles to add up in series.

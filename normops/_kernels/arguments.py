@@ -142,7 +142,8 @@ class TileConfig:
     weighted: bool = False  # weights differ within a set, so backward's sums must include them
     prefetch: int = 0  # how many tiles ahead to bring into L2, or into shared memory
     resident: bool = False  # x and dy stay in shared memory from reduce to apply
-    partial_bytes: int = 0  # of shared memory, in which a cluster's programs show their partials
+    spans_batch: bool = False  # a cluster has a block of every sample, and adds up their terms
+    partial_bytes: int = 0  # of shared memory, in which a cluster shows its partials and terms
     sum_rows: int = 0  # the tile of `batch_sum`; 0 where this launch has none
     sum_channels: int = 0
 

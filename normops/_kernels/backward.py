@@ -18,6 +18,7 @@ from .activations import backpropagate
 from .loops import apply_loop, reduce_loop
 from .numeric import load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
+from .shared import share_terms
 from .signs import unpack_signs
 from .sums import (
     broadcast_to_tile,
@@ -149,7 +150,10 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
         dweight *= forward.magnitude(params.channel_rstd, cfg)
         dprelu = tl.sum(tl.sum(sums[2], 2), 0)
         terms = (sum_dz, dweight) if ptr.dprelu is None else (sum_dz, dweight, dprelu)
-        store_terms(ptr, size, term, job.channel, terms, job.has_channel)
+        if cfg.tile.spans_batch:
+            share_terms(terms, 0, cfg)
+        else:
+            store_terms(ptr, size, term, job.channel, terms, job.has_channel)
     if cfg.tile.weighted:
         sum_dz = tl.where(job.has_channel, sum_dz * params.weight, 0.0)
         sum_dz_xc = tl.where(job.has_channel, sum_dz_xc * params.weight, 0.0)
@@ -216,7 +220,10 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
         store_vector(ptr.sum_dy_xmu, job.group, sum_dz_xc, job.has_group)
     elif cfg.math.correct_mean and cfg.launch.stage != "single" and ptr.dweight is not None:
         error = mean_error(third, params.mean, params.rstd, ptr, size, cfg) * params.rstd
-        tl.store(ptr.scratch + size.errors_at + job.set, error, job.has_group)
+        if cfg.tile.spans_batch:
+            share_terms((per_channel(error, size, cfg),), 3, cfg)
+        else:
+            tl.store(ptr.scratch + size.errors_at + job.set, error, job.has_group)
 
 
 @triton.jit

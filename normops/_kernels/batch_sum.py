@@ -14,6 +14,9 @@ from .numeric import (
     update_running,
 )
 from .scratch import term_pointers
+from .shared import instruction, read_peer, term_addresses
+
+READS_IN_FLIGHT = tl.constexpr(4)
 
 
 @triton.jit
@@ -60,3 +63,27 @@ def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
         samples, old = upcast(size.samples, cfg), load_running(ptr, channel, has_channel, cfg)
         mean, variance = first / samples, second / samples
         update_running(ptr, channel, old, mean, variance, has_channel, scalars.momentum, cfg)
+
+
+@triton.jit
+def cluster_sum(ptr, size, job, cfg: tl.constexpr):
+    """The same within a cluster that spans the batch and has published its terms."""
+    instruction("barrier.cluster.wait.acquire;")
+    if job.sample + job.chunk == 0:
+        address, dbias = term_addresses(cfg), tl.zeros(job.channel.shape, tl.float32)
+        dweight, dprelu, term = dbias, dbias, 0
+        while term < size.samples * size.terms:
+            for _ in tl.static_range(READS_IN_FLIGHT):
+                sample, chunk = term, 0
+                if cfg.launch.stage == "cluster":
+                    sample, chunk = fast_divmod(term, size.terms, size.inv_terms)
+                rank = sample * size.parts + job.part + chunk
+                first, second, third, error = read_peer(address, rank, sample < size.samples)
+                if cfg.math.correct_mean and cfg.launch.stage == "cluster":
+                    second -= first * error
+                dbias, dweight, dprelu = dbias + first, dweight + second, dprelu + third
+                term += 1
+        store_vector(ptr.dbias, job.channel, dbias, job.has_channel)
+        store_vector(ptr.dweight, job.channel, dweight, job.has_channel)
+        store_vector(ptr.dprelu, job.channel, dprelu, job.has_channel)
+    instruction("barrier.cluster.arrive.relaxed;")

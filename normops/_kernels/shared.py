@@ -1,7 +1,7 @@
-"""Shared memory of our own: a cluster's partials, and tiles that stay from reduce to apply.
+"""Shared memory of our own: what a cluster exchanges, and tiles that stay from reduce to apply.
 
 Triton has no arrays in shared memory, so this is PTX. A launch asks for more than Triton needs, and
-we fill it from the top: the partials, then the tiles in the order of their steps.
+we fill it from the top: the terms, the partials, then the tiles in the order of their steps.
 """
 
 import triton
@@ -33,17 +33,33 @@ def below_top(distance):
 
 
 @triton.jit
+def publish():
+    """Arrive at the cluster's barrier, after which the others may read what this one has shared."""
+    # A plain release would also wait for every store to global memory.
+    instruction("fence.release.sync_restrict::shared::cta.cluster;")
+    instruction("barrier.cluster.arrive.relaxed;")
+
+
+@triton.jit
+def read_peer(address, rank, mask):
+    """Four values from a program of the cluster, or zeros."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $4, $5;"
+        " mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+        " @$6 ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [peer]; }",
+        "=f,=f,=f,=f,r,r,b", [address, rank, mask],
+        (tl.float32, tl.float32, tl.float32, tl.float32), is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
 def share_partial(partial, cfg: tl.constexpr):
-    """Publish this program's, and arrive at the cluster's barrier."""
     address = below_top(cfg.tile.partial_bytes) + 16 * tl.arange(0, cfg.tile.groups)
     tl.inline_asm_elementwise(
         "st.shared.v4.f32 [$1], {$2, $3, $4, $5};", "=r,r,f,f,f,f",
         [address, partial[0], partial[1], partial[2], partial[len(partial) - 1]],
         tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
-    # A plain release would also wait for every store to global memory.
-    instruction("fence.release.sync_restrict::shared::cta.cluster;")
-    instruction("barrier.cluster.arrive.relaxed;")
 
 
 @triton.jit
@@ -51,13 +67,24 @@ def gather_partials(size, job, cfg: tl.constexpr):
     """[tile_groups, tile_parts] partials from the cluster's programs; zeros past the last."""
     address = below_top(cfg.tile.partial_bytes) + 16 * tl.arange(0, cfg.tile.groups)[:, None]
     part = tl.arange(0, cfg.tile.parts)[None, :]
-    return tl.inline_asm_elementwise(
-        "{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $4, $5;"
-        " mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
-        " @$6 ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [peer]; }",
-        "=f,=f,=f,=f,r,r,b", [address, part, job.has_group[:, None] & (part < size.parts)],
-        (tl.float32, tl.float32, tl.float32, tl.float32), is_pure=False, pack=1,
-    )  # fmt: skip
+    rank = job.sample.to(tl.int32) * size.parts + part if cfg.tile.spans_batch else part
+    return read_peer(address, rank, job.has_group[:, None] & (part < size.parts))
+
+
+@triton.jit
+def term_addresses(cfg: tl.constexpr):
+    """Each channel has room for four values."""
+    return below_top(16 * cfg.tile.channels) + 16 * tl.arange(0, cfg.tile.channels)
+
+
+@triton.jit
+def share_terms(terms, first: tl.constexpr, cfg: tl.constexpr):
+    for index in tl.static_range(len(terms)):
+        tl.inline_asm_elementwise(
+            "st.shared.f32 [$1], $2;", "=r,r,f",
+            [term_addresses(cfg) + 4 * (first + index), terms[index]],
+            tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
 
 
 @triton.jit

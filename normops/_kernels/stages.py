@@ -8,11 +8,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from . import backward, forward
 from .arguments import Config, Scalars, Sizes, kernel_name
-from .batch_sum import batch_sum
+from .batch_sum import batch_sum, cluster_sum
 from .loops import load_first_tiles, load_last_tiles
 from .numeric import constant
 from .scratch import load_coefficients, store_coefficients, store_partial
-from .shared import instruction, share_partial
+from .shared import instruction, publish, share_partial
 from .short_sets import short_sets
 from .tiles import locate
 
@@ -55,10 +55,15 @@ def single(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     totals = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
     coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
     steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
+    if cfg.tile.spans_batch:
+        publish()
     if ptr.out is not None and cfg.math.source == "input":
         if cfg.tile.loops:
             tiles = load_last_tiles(ptr, size, job, cfg)
         steps.apply(coeffs, params, tiles, ptr, size, job, scalars, cfg)
+    if cfg.tile.spans_batch:
+        cluster_sum(ptr, size, job, cfg)
+        instruction("barrier.cluster.wait;")
 
 
 @triton.jit
@@ -68,20 +73,27 @@ def cluster(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     tiles, params = load_first_tiles(steps.load_parameters, ptr, size, job, scalars, cfg)
     partial = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
     share_partial(partial, cfg)
+    publish()
     if cfg.tile.loops:
         tiles = load_last_tiles(ptr, size, job, cfg)
     instruction("barrier.cluster.wait.acquire;")
     totals = steps.merge(ptr, size, job, scalars, cfg)
-    # No program may end, and free its memory, before all have read it.
-    instruction("barrier.cluster.arrive.relaxed;")
+    if cfg.tile.spans_batch:  # the terms wait for the mean's error
+        steps.store_per_set(totals, None, params, ptr, size, job, scalars, cfg)
+        publish()
+    else:
+        instruction("barrier.cluster.arrive.relaxed;")
     coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
     laid_out = coeffs
     if cfg.tile.grouping == "even" and cfg.tile.groups > 1:
         # The same values in the partial's layout, or Triton 3.6 converts whole tiles to theirs.
         laid_out = [tl.where(size.parts > 0, each, partial[1]) for each in coeffs]
     steps.apply(laid_out, params, tiles, ptr, size, job, scalars, cfg)
-    if job.part == 0:
+    if cfg.tile.spans_batch:
+        cluster_sum(ptr, size, job, cfg)
+    elif job.part == 0:
         steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
+    # No program may end, and free its memory, before all have read it.
     instruction("barrier.cluster.wait;")
 
 

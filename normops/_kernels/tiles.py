@@ -70,11 +70,23 @@ def round_robin(chunk, chunks, most_steps, reach, TILE: tl.constexpr):
 
 
 @triton.jit
+def sample_and_block(index, size, cfg: tl.constexpr):
+    if cfg.tile.spans_batch:
+        block = tl.inline_asm_elementwise(
+            "mov.u32 $0, %clusterid.x;", "=r", [], tl.int32, is_pure=True, pack=1
+        )
+        sample = index - block * size.samples
+    else:
+        sample, block = fast_divmod(index, size.blocks, size.inv_blocks)
+    return sample, block
+
+
+@triton.jit
 def unravel(index, size, cfg: tl.constexpr):
     """A program's sample, block, piece, chunk of the rows and chunk of the span."""
     piece, row_chunk, span_chunk = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     if cfg.launch.stage == "single" or cfg.launch.stage == "merge":
-        index, block = fast_divmod(index, size.blocks, size.inv_blocks)
+        index, block = sample_and_block(index, size, cfg)
     else:
         if cfg.tile.channels_inner:
             index, piece = fast_divmod(index, size.pieces, size.inv_pieces)
@@ -84,7 +96,7 @@ def unravel(index, size, cfg: tl.constexpr):
         index, row_chunk = fast_divmod(index, size.row_chunks, size.inv_row_chunks)
         if not cfg.tile.channels_inner:
             index, piece = fast_divmod(index, size.pieces, size.inv_pieces)
-            index, block = fast_divmod(index, size.blocks, size.inv_blocks)
+            index, block = sample_and_block(index, size, cfg)
     return index.to(tl.int64), block, piece, row_chunk, span_chunk
 
 

@@ -33,3 +33,4 @@ class Choice:
     columns: bool = False  # three_stage: tile as if each channel, or place in a span, stood alone
     cluster: int = 1  # cluster: the most programs that share a set
     resident: bool = False  # single, cluster: keep the tiles in shared memory, where they can be
+    spans_batch: bool = False  # single, cluster: spare `batch_sum` its launch, where that can be

@@ -44,6 +44,8 @@ def launches_for(
     problem, tiling = schedule.problem, schedule.tiling
     if schedule.name == "short_sets":
         return _short_sets(schedule, hardware, norm, math, sums_batch)
+    spans_batch = schedule.spans_batch and sums_batch and not math.per_sample
+    sums_batch = sums_batch and not spans_batch
     sets = problem.samples * problem.groups
     parts = tiling.parts * (problem.width if schedule.columns else 1)
     single = schedule.name == "single"
@@ -67,9 +69,15 @@ def launches_for(
             ranks or parts, schedule.lag, 0, terms, terms_at, errors_at,
         )  # fmt: skip
         tile = _tile_config(stage, schedule, tiling)
-        if stage == "cluster":
-            partials = max(PARTIAL_BYTES * tile.groups, BANKS_BYTES)
-            tile = replace(tile, parts=power_of_two(hardware.cluster), partial_bytes=partials)
+        cluster = (parts if stage == "cluster" else 1) * (problem.samples if spans_batch else 1)
+        if stage == "cluster" or spans_batch:
+            shown = PARTIAL_BYTES * (tile.groups + spans_batch * tile.channels)
+            tile = replace(
+                tile,
+                parts=power_of_two(hardware.cluster),
+                spans_batch=spans_batch,
+                partial_bytes=ceil_div(shown, BANKS_BYTES) * BANKS_BYTES,
+            )
         elif merges:
             at_once = max(MAX_PARTIALS_PER_WARP * tiling.warps // tile.groups, 1)
             tile = replace(tile, parts=min(at_once, MAX_PARTIALS_PER_WARP))
@@ -78,7 +86,7 @@ def launches_for(
             tile,
             LaunchConfig(norm, stage, tiling.warps, hardware.nvidia),
         )
-        cluster, shared = parts if stage == "cluster" else 1, tile.partial_bytes + schedule.resident
+        shared = tile.partial_bytes + schedule.resident
         return Launch(config, programs + schedule.lag, sizes, cluster, shared)
 
     if not problem.reduces:

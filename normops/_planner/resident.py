@@ -35,12 +35,19 @@ def held_bytes(problem: Problem, tiling: Tiling) -> int:
 def room(problem: Problem, tiling: Tiling, hardware: Hardware) -> int:
     """How much a job can keep."""
     copies = tiling.vector * problem.itemsize >= MIN_COPY and not problem.mixed
-    return hardware.shared_bytes - RESERVED if copies and _is_possible(problem, hardware) else 0
+    return hardware.shared_bytes - RESERVED if copies and is_possible(problem, hardware) else 0
 
 
-def _is_possible(problem: Problem, hardware: Hardware) -> bool:
+def is_possible(problem: Problem, hardware: Hardware) -> bool:
     """Only our own launch has clusters and this memory. Partials in it are fp32."""
     return hardware.cluster > 1 and problem.applies and problem.itemsize <= 4
+
+
+def can_span_batch(problem: Problem, tiling: Tiling, hardware: Hardware) -> bool:
+    """Whether one cluster can add up the terms of the parameters' gradients."""
+    has_terms = problem.backward and not (problem.pooled or problem.channel_rows)
+    fits = problem.samples * tiling.parts <= hardware.cluster and tiling.channels <= MAX_WIDTH
+    return has_terms and fits and is_possible(problem, hardware)
 
 
 def choice(tile: Tile, programs: int) -> Choice:
@@ -57,7 +64,7 @@ WIDE_GROUP = 16  # backward keeps sums for each of its channels, which compete w
 def channels_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
     """The fewest programs whose jobs are small."""
     in_registers = problem.set_bytes <= REGISTERS_MAX
-    if in_registers or problem.width > MAX_WIDTH or not _is_possible(problem, hardware):
+    if in_registers or problem.width > MAX_WIDTH or not is_possible(problem, hardware):
         return None
     if problem.backward and problem.width > WIDE_GROUP:
         tile = replace(tile, vectors=2)
@@ -86,7 +93,7 @@ MAX_UNEVEN_PROGRAMS = 3  # uneven groups waste lanes, which columns do not
 
 
 def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
-    if problem.width * problem.itemsize > MAX_GROUP_ROW or not _is_possible(problem, hardware):
+    if problem.width * problem.itemsize > MAX_GROUP_ROW or not is_possible(problem, hardware):
         return None
     tile = replace(STREAMING, line=MIN_LINE)
     if problem.width == 1 and problem.known_bytes <= NARROW_MAX and not problem.residual:

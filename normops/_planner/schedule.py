@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from . import short_sets
 from .choice import PREFETCH, Choice
 from .problem import Hardware, Problem
-from .resident import held_bytes, room
+from .resident import can_span_batch, held_bytes, is_possible, room
 from .rules import choose
 from .tiling import Tile, Tiling, ceil_div, fit
 
@@ -21,6 +21,7 @@ class Schedule:
     prefetch: int
     columns: bool
     resident: int  # bytes of a job's tiles that stay in shared memory
+    spans_batch: bool
 
 
 def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None) -> Schedule:
@@ -42,7 +43,9 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
     tiling = apply_tiling = fit(tiled, choice.tile, choice.steps, programs_per_set)
     if name == "cluster" and tiling.parts == 1:
         name = "single"
-    elif name == "cluster" and (tiling.parts > hardware.cluster or problem.itemsize > 4):
+    elif name == "cluster" and (
+        tiling.parts > hardware.cluster or not is_possible(problem, hardware)
+    ):
         name = "two_stage"  # the same steps, with the end of a launch for the barrier
     if name == "three_stage" and choice.apply_tile:
         apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
@@ -53,8 +56,10 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
             resident = held_bytes(problem, tiling)
         else:  # a lone tile stays in registers, and more come from L2 again
             prefetch = min(prefetch, PREFETCH)
+    spans = choice.spans_batch and name in ("single", "cluster")
+    spans = spans and can_span_batch(problem, tiling, hardware)
     return Schedule(
-        name, problem, choice.tile, tiling, apply_tiling, lag, prefetch, columns, resident
+        name, problem, choice.tile, tiling, apply_tiling, lag, prefetch, columns, resident, spans
     )
 
 

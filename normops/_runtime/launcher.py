@@ -155,7 +155,7 @@ def _function(kernel: Any, launch: Launch, types: str, device: torch.device) -> 
         if reason := mismatch(kernel, types):
             _warn_of_mismatch(reason)
         most = _most_shared_bytes(device) if launch.shared else kernel.metadata.shared
-        load = kernel.asm["cubin"], kernel.metadata.name, most, launch.cluster > 1
+        load = kernel.asm["cubin"], kernel.metadata.name, most, launch.config.tile.partial_bytes > 0
         _functions[key] = None if reason else driver.load(*load)
     return _functions[key]
 
