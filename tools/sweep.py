@@ -40,8 +40,6 @@ def choices(problem: Problem) -> Iterator[Choice]:
         sizes = list(itertools.product([1, 4, 8], [1, 2, 4] if problem.backward else [2, 4, 8]))
         for tile, ahead in itertools.product(tiles(sizes, [32, 64, 128]), [0, 2]):
             yield Choice("short_sets", tile, prefetch=ahead)
-    if problem.channel_rows:
-        return
     if not problem.reduces:
         for tile, steps in itertools.product(tiles([(4, 2), (4, 4)], [512]), [1, 2]):
             yield Choice("three_stage", tile, steps)
@@ -56,7 +54,8 @@ def choices(problem: Problem) -> Iterator[Choice]:
     if 2**13 <= held <= 2**22:
         for tile in tiles([(4, 2), (4, 4), (8, 4)], [32, 64, 128]):
             for programs in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16):
-                yield resident.choice(tile, programs)
+                yield (clustered := resident.choice(tile, programs))
+                yield dataclasses.replace(clustered, spans_batch=True)
     if held < 2**14:
         return
     all_steps = [1, 2, 4] if total < 2**24 else [1, 2, 4, 8] if total < 2**26 else [2, 8, 32, 128]

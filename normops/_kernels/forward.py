@@ -76,11 +76,10 @@ def magnitude(rstd, cfg: tl.constexpr):
 def fold_affine(affine, rstd, mean_lo, ptr, cfg: tl.constexpr):
     """The scale and bias in z = (x - mean) · scale + bias, shaped to broadcast to a tile."""
     weight, bias = affine
-    # 16-bit output would not show `mean_lo`, but sums of an activation's derivative do.
+    # 16-bit output would not show `mean_lo`, but backward's sums do, and must have forward's kinks.
     precise: tl.constexpr = ptr.x.dtype.element_ty.primitive_bitwidth > 16
-    if cfg.math.source == "input" and (
-        precise or (cfg.math.split_mean and cfg.math.activation is not None)
-    ):
+    summed: tl.constexpr = cfg.math.activation is not None or cfg.math.backward
+    if cfg.math.source == "input" and (precise or (cfg.math.split_mean and summed)):
         bias -= mean_lo * rstd * weight
     return as_tile_operand(magnitude(rstd, cfg) * weight, cfg), as_tile_operand(bias, cfg)
 

@@ -14,7 +14,8 @@ MAX_PARTIALS_PER_WARP = PARTIALS_PER_THREAD * WARP
 TERMS_PER_THREAD = 4  # that `batch_sum` loads at a time
 SECTOR_CHANNELS = 8  # fp32 terms in a 32-byte sector, the least that memory delivers
 SMALL_STAGE_WARPS = 4  # of `batch_sum`, and of a merge that is too long for one warp
-MANY_TERMS, TALL_SUM_WARPS = 256, 16  # each tile of terms costs `batch_sum` a trip to memory
+# Each tile of terms costs `batch_sum` a trip to memory. Few channels would leave it few programs.
+SOME_TERMS, MANY_TERMS, TALL_SUM_WARPS, FEW_CHANNELS = 64, 256, 16, 16
 PARTIAL_BYTES, BANKS_BYTES = 16, 128  # tiles below the partials start at the first bank
 
 
@@ -195,21 +196,27 @@ def _merge(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
 
 
 def _batch_sum(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
-    tall = sizes.samples * sizes.terms > MANY_TERMS and not math.per_sample
+    terms = 0 if math.per_sample else sizes.samples * sizes.terms
+    tall = terms > MANY_TERMS
     launch = LaunchConfig(norm, "batch_sum", TALL_SUM_WARPS if tall else SMALL_STAGE_WARPS)
     config = Config(replace(math, activation=None), TileConfig(), launch)
-    return _with_batch_sum(Launch(config, 0, sizes))
+    few = tall and sizes.channels <= FEW_CHANNELS
+    return _with_batch_sum(
+        Launch(config, 0, sizes),
+        TERMS_PER_THREAD * (2 if terms > SOME_TERMS else 1),
+        FEW_CHANNELS // SECTOR_CHANNELS if few else SECTOR_CHANNELS,
+    )
 
 
-def _with_batch_sum(launch: Launch) -> Launch:
+def _with_batch_sum(
+    launch: Launch, per_thread: int = TERMS_PER_THREAD, channels: int = SECTOR_CHANNELS
+) -> Launch:
     sizes, config = launch.sizes, launch.config
     sums = sizes.samples if config.math.per_sample and config.math.backward else 1
     if sizes.samples * sizes.terms // sums <= TERMS_PER_THREAD and not launch.grid:
         rows, channels = TERMS_PER_THREAD, WARP
     else:  # many terms want a tall tile
-        values = TERMS_PER_THREAD * WARP * config.launch.warps
-        values *= 2 if config.launch.warps == TALL_SUM_WARPS else 1
-        rows, channels = values // SECTOR_CHANNELS, SECTOR_CHANNELS
+        rows = per_thread * WARP * config.launch.warps // channels
     programs = sums * ceil_div(sizes.channels, channels)
     return launch._replace(
         config=replace(config, tile=replace(config.tile, sum_rows=rows, sum_channels=channels)),

@@ -54,6 +54,10 @@ class Problem:
         return self.samples if self.backward else 1
 
     @property
+    def batch_is_known(self) -> bool:
+        return self.pooled or self.backward
+
+    @property
     def known_bytes(self) -> int:
         return self.known_samples * self.sample_bytes
 

@@ -15,7 +15,7 @@ from .choice import (
     Choice,
 )
 from .problem import Hardware, Problem
-from .tiling import Tile, Tiling, ceil_div, fit
+from .tiling import LONG_TILE_SPAN, SHORT_TILE_SPAN, Tile, Tiling, ceil_div, fit
 
 IN_FLIGHT = 48 * KIB  # of one tensor: enough for a lone program to keep its multiprocessor fed
 MIN_COPY = 8  # of an asynchronous copy
@@ -57,8 +57,10 @@ def choice(tile: Tile, programs: int) -> Choice:
 
 # Channels first
 
-CLUSTER_JOB = 24 * KIB  # once a set needs a cluster, more programs cost little
+CLUSTER_JOB = 24 * KIB  # unless there are programs to spare, more of them cost little
+SPARE_PROGRAMS_PER_SM = 4
 WIDE_GROUP = 16  # backward keeps sums for each of its channels, which compete with the tile
+WORTH_SHORTER_SPANS = 0.85  # of a job's bytes: shorter runs read a little more slowly
 
 
 def channels_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
@@ -68,8 +70,15 @@ def channels_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice |
         return None
     if problem.backward and problem.width > WIDE_GROUP:
         tile = replace(tile, vectors=2)
+    if problem.pooled:
+        tile = _with_less_padding(problem, hardware, tile)
     tilings = [fit(problem, tile, 1, count) for count in range(1, hardware.cluster + 1)]
-    wanted = SMALL_JOB if held_bytes(problem, tilings[0]) <= SMALL_JOB else CLUSTER_JOB
+    whole = held_bytes(problem, tilings[0])
+    small_jobs = problem.known_samples * tilings[0].blocks * whole // SMALL_JOB
+    spare = (
+        problem.batch_is_known and small_jobs >= SPARE_PROGRAMS_PER_SM * hardware.multiprocessors
+    )
+    wanted = SMALL_JOB if spare or whole <= SMALL_JOB else CLUSTER_JOB
     best = min(tilings, key=lambda each: max(held_bytes(problem, each), wanted))
     held, programs = held_bytes(problem, best), problem.known_samples * best.jobs
     # Two jobs must fit a multiprocessor, so that one loads while the other stores.
@@ -81,6 +90,17 @@ def channels_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice |
     return choice(tile, tilings.index(best) + 1)
 
 
+def _with_less_padding(problem: Problem, hardware: Hardware, tile: Tile) -> Tile:
+    """Rows fill the tile of a large set, in place of lanes past the span's end."""
+    padded = held_bytes(problem, fit(problem, tile, 1, hardware.cluster))
+    for span in (LONG_TILE_SPAN, SHORT_TILE_SPAN) if padded > SMALL_JOB else ():
+        shorter = replace(tile, max_span=span)
+        held = held_bytes(problem, fit(problem, shorter, 1, hardware.cluster))
+        if held <= WORTH_SHORTER_SPANS * padded:
+            return shorter
+    return tile
+
+
 # Channels last. A job ends in costly sums across threads, so jobs are as few as fill the GPU once.
 
 NARROW_MAX = 4 * MIB  # where each channel is a set, a smaller tensor is cut into narrower blocks
@@ -89,7 +109,10 @@ MIN_JOB, MIN_JOB_ANY_BATCH = 8 * KIB, 24 * KIB
 # A cluster's programs must share a GPC, of 16 or 18 multiprocessors. Clusters of up to six pack
 # well, and so do two of eight. A wider one has a GPC to itself.
 WELL_PACKED, HALF_GPC, GPC_MULTIPROCESSORS = 6, 8, 18
-MAX_UNEVEN_PROGRAMS = 3  # uneven groups waste lanes, which columns do not
+# Uneven groups waste lanes, which columns do not. With several in a tile, their sums are slow too.
+MAX_UNEVEN_PROGRAMS, MAX_UNEVEN_JOB, FULL_LINE = 3, 96 * KIB, 0.9
+SEVERAL_WAVES = 32 * MIB  # of jobs, which then must be small enough to overlap each other
+MAX_LONG_LINE_PROGRAMS = 4
 
 
 def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
@@ -100,7 +123,8 @@ def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
         tile = replace(tile, vectors=2, line=MIN_LINE_CHANNELS * problem.itemsize)
     whole = fit(problem, tile, 1, 1)
     held, clusters = held_bytes(problem, whole), problem.known_samples * whole.blocks
-    if held <= REGISTERS_MAX:
+    padded = problem.uneven and problem.width * whole.block_groups < FULL_LINE * whole.channels
+    if held <= REGISTERS_MAX or (padded and problem.backward and problem.known_bytes > NARROW_MAX):
         return None
 
     largest, most = room(problem, whole, hardware), hardware.cluster
@@ -108,28 +132,46 @@ def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
         largest, most = SMALL_JOB, min(most, HALF_GPC)
     elif problem.fused and problem.backward:  # its arithmetic needs more warps at work
         largest = MEDIUM_JOB
+    elif overlapping := _overlapping(problem, hardware, tile):
+        return overlapping
     if problem.uneven:
-        largest, most = SMALL_JOB, min(most, MAX_UNEVEN_PROGRAMS)
+        largest = min(largest, MAX_UNEVEN_JOB if whole.block_groups == 1 else SMALL_JOB)
+        most = min(most, MAX_UNEVEN_PROGRAMS)
 
-    batch_is_known = problem.pooled or problem.backward
     wanted = int(FILL_SHARE * hardware.multiprocessors) // clusters
-    wanted = min(wanted, held // (MIN_JOB if batch_is_known else MIN_JOB_ANY_BATCH))
-    if wanted < hardware.cluster - 1 or not batch_is_known:
+    wanted = min(wanted, held // (MIN_JOB if problem.batch_is_known else MIN_JOB_ANY_BATCH))
+    if wanted < hardware.cluster - 1 or not problem.batch_is_known:
         wanted = min(wanted, WELL_PACKED)
-    steps = largest * whole.steps // held  # that a job can keep
-    programs = max(min(wanted, most), ceil_div(whole.steps, max(steps, 1)))
+    programs = max(min(wanted, most), _programs(problem, whole, largest))
     if programs > most:
         return None
     programs = most if programs > HALF_GPC else programs
-    if held > programs * MEDIUM_JOB and not _fills(clusters, programs, batch_is_known, hardware):
+    if held > programs * MEDIUM_JOB and not _fills(problem, hardware, clusters, programs):
         return None
     return choice(tile, programs)
 
 
-def _fills(clusters: int, programs: int, batch_is_known: bool, hardware: Hardware) -> bool:
+def _programs(problem: Problem, whole: Tiling, largest: int) -> int:
+    """How many must share a set for no job to be larger."""
+    return ceil_div(whole.steps, max(largest * whole.steps // held_bytes(problem, whole), 1))
+
+
+def _overlapping(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
+    """Medium jobs, in whole cache lines if few programs then hold a set."""
+    if problem.uneven or not problem.batch_is_known or problem.known_bytes < SEVERAL_WAVES:
+        return None
+    in_lines = problem.channels * problem.itemsize % STREAMING.line == 0
+    for each, most in [(STREAMING, MAX_LONG_LINE_PROGRAMS * in_lines), (tile, hardware.cluster)]:
+        programs = _programs(problem, fit(problem, each, 1, 1), MEDIUM_JOB)
+        if programs <= min(most, hardware.cluster):
+            return choice(each, programs)
+    return None
+
+
+def _fills(problem: Problem, hardware: Hardware, clusters: int, programs: int) -> bool:
     """Whether jobs that each take a whole multiprocessor keep the GPU busy."""
     share = clusters * programs / hardware.multiprocessors
-    if programs <= HALF_GPC:
-        return share >= BUSY_SHARE / (1 if batch_is_known else 2)
-    waves = clusters / (hardware.multiprocessors // GPC_MULTIPROCESSORS or 1)
-    return waves > 2 or (batch_is_known and share >= BUSY_SHARE and waves <= 1)
+    if programs <= WELL_PACKED:
+        return share >= BUSY_SHARE / (1 if problem.batch_is_known else 2)
+    at_once = hardware.multiprocessors // GPC_MULTIPROCESSORS * (2 if programs <= HALF_GPC else 1)
+    return problem.batch_is_known and share >= BUSY_SHARE and clusters <= at_once

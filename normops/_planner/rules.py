@@ -6,7 +6,7 @@ Sizes are in bytes, unless a name says otherwise.
 
 from dataclasses import replace
 
-from . import resident, short_sets
+from . import channel_rows, resident, short_sets
 from .choice import (
     KIB,
     LONG_ROWS,
@@ -25,8 +25,20 @@ from .tiling import Tile, ceil_div, power_of_two
 WARP_BYTES = 2 * KIB  # what a warp holds with four vectors a thread
 
 
+# Up to this size a launch for `batch_sum` costs more than larger clusters, where one sample makes
+# them no larger.
+SPANS_BATCH_MAX, SPANS_BATCH_MAX_ALONE = 3 * MIB, 8 * MIB
+
+
 def choose(problem: Problem, hardware: Hardware) -> Choice:
-    """The first rule that applies, from the fewest launches to the most."""
+    limit = SPANS_BATCH_MAX_ALONE if problem.samples == 1 else SPANS_BATCH_MAX
+    return replace(_first_rule(problem, hardware), spans_batch=problem.known_bytes <= limit)
+
+
+def _first_rule(problem: Problem, hardware: Hardware) -> Choice:
+    """Of those that apply, from the fewest launches to the most."""
+    if problem.channel_rows:
+        return channel_rows.choose(problem, hardware)
     if choice := _short_sets(problem):
         return choice
     if problem.channels_last:
@@ -60,10 +72,7 @@ MANY_SAMPLES = 256  # fewer leave few terms, and little for a program to add up
 # `batch_sum` goes through the samples in series, which then takes longer than reading them.
 SERIAL_SAMPLES, SERIAL_SAMPLE_MAX = 4096, 16 * KIB
 # Such a set is best left to one warp, which needs no barriers. Smaller ones need none anyway.
-ONE_WARP_MIN, ONE_WARP_MAX_BACKWARD = 128, KIB
-# Channel rows. With few, and one sum for each set, the registers hold whole cache lines. Many of an
-# odd length need an address for each value, and so more threads.
-FEW_ROWS, MANY_ROWS = 128, 512
+ONE_WARP_MIN, ONE_WARP_MAX_BACKWARD = 128, 512
 
 
 def _short_sets(problem: Problem) -> Choice | None:
@@ -72,23 +81,18 @@ def _short_sets(problem: Problem) -> Choice | None:
         serial = problem.samples >= SERIAL_SAMPLES and problem.sample_bytes <= SERIAL_SAMPLE_MAX
         short = serial or (short and problem.samples >= MANY_SAMPLES)
     tile = _short_sets_tile(problem)
-    if problem.channel_rows or (short and short_sets.fits(problem, tile)):
+    if short and short_sets.fits(problem, tile):
         return Choice("short_sets", tile, prefetch=2 * PREFETCH)
     return None
 
 
 def _short_sets_tile(problem: Problem) -> Tile:
     """Backward holds x, dy and two sums for each value, and forward only x."""
-    if problem.channel_rows:  # a thread with many rows of a set has little to exchange
-        vectors = 4 if problem.backward else 8
-        if problem.rows > MANY_ROWS and problem.channels % 2:
-            return Tile(warps=16, vectors=vectors // 2, line=MIN_LINE)
-        light = problem.rows <= FEW_ROWS and not problem.centred
-        return Tile(warps=1, vectors=vectors, line=STREAMING.line if light else MIN_LINE)
     if problem.set_bytes < ONE_WARP_MIN or problem.rows > 1:
         return Tile(warps=4, vectors=min(problem.itemsize, 4), line=MIN_LINE)
     if problem.backward and problem.set_bytes > ONE_WARP_MAX_BACKWARD:
-        return Tile(warps=4, vectors=4, line=MIN_LINE)
+        warps = 4 if problem.set_bytes > 2 * ONE_WARP_MAX_BACKWARD else 2
+        return Tile(warps, vectors=4, line=MIN_LINE)
     return Tile(warps=1, vectors=2 if problem.backward else 4, line=MIN_LINE)
 
 
@@ -102,6 +106,7 @@ SPARE_PROGRAMS_PER_SM = 12  # with this many, small programs win, because they h
 SPARE_WARP_BYTES = 8 * KIB
 TWO_STAGE_LAST_MAX_ROWS = 8192  # these two keep the partials few enough for every program to merge
 TWO_STAGE_LAST_MAX = 4 * MIB
+SMALL_APPLY_MAX = 16 * MIB  # it has few waves of programs
 MAX_STEPS = 128  # longer jobs leave the GPU idle at the end
 MAX_ROWS_PER_STEP = 2**18  # one program merges a set's partials, so their number needs a bound
 
@@ -137,13 +142,14 @@ def _three_stage_last(problem: Problem, hardware: Hardware, columns: bool) -> Ch
     programs = programs_per_sm * hardware.multiprocessors
     steps = ceil_div(problem.known_bytes, STREAMING.bytes * programs)
     min_steps = 4 if columns or problem.pooled else 2
-    if not (problem.pooled or problem.backward):
+    if not problem.batch_is_known:
         min_steps = 6  # the batch is likely to be larger than the one sample that this may count on
     steps = max(min(max(steps, min_steps), MAX_STEPS), problem.rows // MAX_ROWS_PER_STEP)
     # In columns each channel looks its group up, which long rows would repeat too often.
     apply = (STREAMING, 1 if problem.backward else 2) if columns else (LONG_ROWS, 1)
-    if not columns and problem.channels * problem.itemsize % (VECTOR_BYTES // 2):
-        apply = replace(LONG_ROWS, vectors=4), 1  # narrow accesses keep too little in flight
+    narrow = problem.channels * problem.itemsize % (VECTOR_BYTES // 2)
+    if not columns and (narrow or problem.known_bytes < SMALL_APPLY_MAX):
+        apply = replace(LONG_ROWS, vectors=4), 1  # or too little would be in flight
     return Choice("three_stage", STREAMING, steps, *apply, prefetch=PREFETCH, columns=columns)
 
 

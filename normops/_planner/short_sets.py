@@ -72,6 +72,11 @@ def can_prefetch(problem: Problem, tile: TileConfig, tiles: int) -> bool:
     return tiles * (_values(tile) * problem.input_itemsizes + statistics) <= MAX_PREFETCHED
 
 
+def most_terms(problem: Problem) -> int:
+    allowed = problem.samples * problem.sample_bytes // SCRATCH_SHARE + FREE_SCRATCH
+    return allowed // max(problem.itemsize, 4)
+
+
 def sizes_of(problem: Problem, hardware: Hardware, tile: TileConfig, warps: int) -> Sizes:
     blocks = ceil_div(problem.groups, tile.groups)
     tiles = blocks * ceil_div(problem.samples, tile.samples)
@@ -79,11 +84,11 @@ def sizes_of(problem: Problem, hardware: Hardware, tile: TileConfig, warps: int)
     # A chunk is the programs that together have each channel once.
     chunk = 1 if problem.channel_rows else blocks
     terms = problem.span if problem.backward else 1  # of a chunk, for each channel
-    resident = max(min(WARPS_PER_SM // warps, VALUES_PER_SM // _values(tile)), 1)
+    resident = min(WARPS_PER_SM // warps, VALUES_PER_SM // _values(tile))
+    resident = max(resident // 2 if terms > 1 else resident, 1)
     chunks = ceil_div(hardware.multiprocessors * resident, chunk)
     chunks *= ceil_div(tiles, chunk * chunks * MAX_STEPS)  # in whole waves
-    allowed = problem.samples * problem.sample_bytes // SCRATCH_SHARE + FREE_SCRATCH
-    chunks = min(chunks, allowed // (2 * terms * channels * max(problem.itemsize, 4)))
+    chunks = min(chunks, most_terms(problem) // (2 * terms * channels))
     steps = min(ceil_div(tiles, chunk * max(chunks, 1)), MAX_STEPS if tile.loops else 1)
     chunks = ceil_div(tiles, chunk * steps)
     return Sizes(

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import normops
 from normops._planner import resident
+from normops._planner.choice import Choice
 from normops._planner.tiling import Tile
 from normops._runtime import cache, driver
 from tools import reference
@@ -53,6 +54,26 @@ def test_tiles_stay_in_shared_memory(layout, warps, programs, monkeypatch):
         activation="relu", residual=layout, choice=resident.choice(Tile(warps, 4, 64), programs),
     ).check("cuda")  # fmt: skip
     assert max(asked) > driver.DEFAULT_SHARED_BYTES
+
+
+@pytest.mark.parametrize(("layout", "route"), [("first", "default"), ("last", "functional")])
+@pytest.mark.parametrize(("samples", "programs"), [(1, 1), (5, 1), (16, 1), (1, 9), (3, 5), (9, 2)])
+@pytest.mark.parametrize("width", [1, 10])
+def test_a_cluster_adds_up_a_small_batch(width, samples, programs, layout, route, monkeypatch):
+    """The mean is far from zero, so that the default route's terms need its rounding error."""
+    clusters, attributes = [], driver.attributes
+    monkeypatch.setattr(
+        driver, "attributes", lambda *args: clusters.extend(args[:1]) or attributes(*args)
+    )
+    choice = Choice("cluster", Tile(2, 1, 32), 1, cluster=programs, spans_batch=True)
+    shape, dtype = (samples, 4 * width, 45, 8 * programs), torch.float16
+    with normops.explain() as report:
+        Trial("group", shape, 4, dtype, layout, route=route, mean=100.0, choice=choice).check(
+            "cuda"
+        )
+    forward, backward, *batch_sum = clusters
+    assert (backward, batch_sum) == ((samples * forward, []) if samples != 9 else (forward, [1]))
+    assert all("direct launch" in row.outcome for row in report.rows)
 
 
 @pytest.mark.parametrize(("most", "schedule"), [(2, "cluster"), (1, "two_stage")])

@@ -36,6 +36,8 @@ CASES = [
     Case("few channels", "batch", (32, 256, 14, 14), torch.float16, layout="last"),
     Case("many samples", "group", (4096, 160), torch.float16, 1),
     Case("positions", "channel", (2, 96, 64, 64), torch.bfloat16),
+    Case("looped positions", "rms", (2, 192, 64, 64), torch.bfloat16),
+    Case("small batch", "group", (2, 640, 16, 32), torch.float16, 32),
     Case("positions last", "rms", (2, 96, 64, 64), torch.bfloat16, layout="last"),
     Case("the most shared memory", "rms", (2, 256, 64, 64), torch.float32),
 ]
@@ -107,7 +109,7 @@ def has_only_plain_loops(ptx):
     return True
 
 
-def check_ordering(stage, ptx):
+def check_ordering(config, ptx):
     """Partials are stored, published, awaited and only then loaded, and never as read-only data."""
     assert not re.search(r"ld\.global\S*\.nc", ptx)
     steps = {
@@ -129,9 +131,12 @@ def check_ordering(stage, ptx):
             r"cluster\.wait",
         ],
     }
-    for step in steps.get(stage, []):
+    wanted = steps.get(config.launch.stage, [])
+    if config.tile.spans_batch:  # its terms then make the same round
+        wanted = [r"st\.shared\.f32", *wanted[:-2], *steps["cluster"][1:]]
+    for step in wanted:
         found = re.search(step, ptx)
-        assert found, (stage, step)
+        assert found, (config, step)
         ptx = ptx[found.end() :]
 
 
@@ -150,7 +155,10 @@ def check_accesses(config, kernel):
         wide += r"|ld\.global\S*\.v2\.b32|cp\.async\S* .*, 0x8,"
     assert re.search(wide, kernel.asm["ptx"]), f"narrow: {config}"
     across = tile.samples * tile.groups if config.launch.stage == "short_sets" else tile.channels
-    for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", kernel.asm["ttgir"]):
+    ttgir = kernel.asm["ttgir"]
+    if tile.channel_rows and tile.resident:  # its result goes between two spellings of one layout
+        ttgir = re.sub(r"convert_layout .* #linear\d*> -> \S+ #blocked\d*>", "", ttgir)
+    for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", ttgir):
         values = math.prod(map(int, shape.split("x")))
         assert values < tile.rows * across * tile.span, f"a tile changes layout: {config}"
 
@@ -175,7 +183,7 @@ def main(name, *files):
             if hardware.nvidia:
                 check_parameters(kernel, types)
                 assert has_only_plain_loops(kernel.asm["ptx"]), config
-                check_ordering(stage, kernel.asm["ptx"])
+                check_ordering(config, kernel.asm["ptx"])
                 check_top(kernel.asm["ptx"], launch.shared)
                 if not files and stage not in ("merge", "batch_sum"):
                     check_accesses(config, kernel)

@@ -98,10 +98,10 @@ group 1 128 1048576 first: pipelined 17056x(1,1,4096)
 group 1 128 1048576 last: reduce 396x(64,64,1), merge 32x(1,1,1), apply 65536x(16,128,1)
 batch 256 512 49 first: reduce 392x(64,64,1), merge 512x(1,1,1), apply 784x(64,64,1)
 batch 256 512 49 last: cluster 96x(128,32,1)
-batch 256 256 3136 first: pipelined 33105x(1,1,4096)
+batch 256 256 3136 first: cluster 4096x(16,1,256)
 batch 256 256 3136 last: reduce 524x(64,64,1), merge 256x(1,1,1), apply 100352x(8,256,1)
 instance 8 512 31999 first: cluster 12288x(1,1,4096)
-instance 8 512 31999 last: cluster 2048x(128,32,1)""",
+instance 8 512 31999 last: reduce 2944x(64,64,1), merge 4096x(1,1,1), apply 64000x(8,256,1)""",
     )
 
 
@@ -138,6 +138,13 @@ def test_short_sets_are_covered_with_little_scratch(problem, hardware):
     assert 0 < grid <= size.tiles + size.blocks < 2**31
     allowed = problem.samples * problem.sample_bytes / 10 + 2**20
     assert planned.scratch * max(problem.itemsize, 4) <= allowed
+
+
+@seeded
+@given(short_problems().filter(lambda problem: problem.channel_rows), st.sampled_from(DEVICES))
+def test_channel_rows_keep_the_bound_on_scratch(problem, hardware):
+    allowed = problem.samples * problem.sample_bytes / 10 + 2**20
+    assert launches_of(problem, hardware).scratch * max(problem.itemsize, 4) <= allowed
 
 
 @pytest.mark.parametrize(("channels", "groups"), [(16, 4), (1280, 1)])
@@ -183,32 +190,32 @@ def test_a_pipelined_program_waits_only_for_earlier_tickets(problem, hardware, c
 @given(
     problems(),
     st.sampled_from(DEVICES),
-    st.sampled_from([None, Choice("cluster", Tile(4, 4), cluster=8)]),
+    st.sampled_from([None, Choice("cluster", Tile(4, 4), cluster=8, spans_batch=True)]),
 )
-def test_a_cluster_is_one_sets_programs(problem, hardware, choice):
-    launches = launches_of(problem, hardware, choice).launches
-    for launch in launches:
-        if launch.config.launch.stage == "cluster":
-            assert (
-                launch.cluster
-                == launch.sizes.parts
-                <= min(hardware.cluster, launch.config.tile.parts)
-            )
-            assert launch.grid == launch.sizes.samples * launch.sizes.blocks * launch.cluster
-            assert not launch.config.tile.channels_inner
+def test_a_cluster_is_one_sets_programs_or_those_of_all_samples(problem, hardware, choice):
+    planned = launches_of(problem, hardware, choice)
+    for config, grid, size, cluster, _ in planned.launches:
+        tile = config.tile
+        if config.launch.stage == "cluster" or tile.spans_batch:
+            assert cluster == size.parts * (size.samples if tile.spans_batch else 1)
+            assert cluster <= min(hardware.cluster, tile.parts)
+            assert grid == size.samples * size.blocks * size.parts
+            assert size.parts == 1 or not tile.channels_inner
         else:
-            assert launch.cluster == 1
+            assert cluster == 1
+        assert not tile.spans_batch or (len(planned.launches), planned.scratch) == (1, 0)
 
 
 @seeded
-@given(problems(), st.sampled_from(DEVICES))
+@given(problems() | short_problems(), st.sampled_from(DEVICES))
 def test_resident_tiles_fit_their_shared_memory(problem, hardware):
     for config, _, size, _, shared in launches_of(problem, hardware).launches:
         tile = config.tile
         tiles = size.row_steps * size.span_steps * (1 + problem.backward) * tile.resident
         values = tiles * tile.rows * tile.channels * tile.span
         assert shared == tile.partial_bytes + values * problem.itemsize
-        assert tile.partial_bytes >= 16 * tile.groups * (config.launch.stage == "cluster")
+        shown = tile.groups * (config.launch.stage == "cluster") + tile.channels * tile.spans_batch
+        assert tile.partial_bytes >= 16 * shown
         assert not shared or (hardware.cluster > 1 and shared <= hardware.shared_bytes - 2**13)
         assert shared % 16 == 0
 
