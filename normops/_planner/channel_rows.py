@@ -12,17 +12,16 @@ from .choice import KIB, MIN_LINE, PREFETCH, STREAMING, Choice
 from .problem import VECTOR_BYTES, Hardware, Problem
 from .tiling import Tile, ceil_div, fit, power_of_two
 
+MIN_LOOP_ROWS = 64  # fewer are one or two steps
 # With few rows, and one sum for each set, the registers hold whole cache lines. With many, they
 # hold less than a sector of each.
-MIN_LOOP_ROWS, FEW_ROWS, MANY_ROWS = 64, 128, 512
+FEW_ROWS, MANY_ROWS = 128, 512
 # A narrow access needs an address for each value, and so more threads.
 NARROW = Tile(warps=8, vectors=2, line=MIN_LINE)
 LONG_LINES = replace(STREAMING, line=2 * STREAMING.line)
 MAX_RESIDENT = 48 * KIB  # four such jobs run together
-TALL_STEPS, NARROW_STEPS = (
-    2,
-    12,
-)  # of a job. A cluster gains little where instructions are the limit.
+# A job's steps. With narrow accesses instructions are the limit, and a cluster only adds to them.
+TALL_STEPS, NARROW_STEPS = 2, 12
 
 
 def choose(problem: Problem, hardware: Hardware) -> Choice:

@@ -15,7 +15,8 @@ TERMS_PER_THREAD = 4  # that `batch_sum` loads at a time
 SECTOR_CHANNELS = 8  # fp32 terms in a 32-byte sector, the least that memory delivers
 SMALL_STAGE_WARPS = 4  # of `batch_sum`, and of a merge that is too long for one warp
 # Each tile of terms costs `batch_sum` a trip to memory. Few channels would leave it few programs.
-SOME_TERMS, MANY_TERMS, TALL_SUM_WARPS, FEW_CHANNELS = 64, 256, 16, 16
+SOME_TERMS, MANY_TERMS, TALL_SUM_WARPS = 64, 256, 16
+FEW_CHANNELS, FEW_CHANNELS_TILE = 16, 2
 PARTIAL_BYTES, BANKS_BYTES = 16, 128  # tiles below the partials start at the first bank
 
 
@@ -204,7 +205,7 @@ def _batch_sum(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
     return _with_batch_sum(
         Launch(config, 0, sizes),
         TERMS_PER_THREAD * (2 if terms > SOME_TERMS else 1),
-        FEW_CHANNELS // SECTOR_CHANNELS if few else SECTOR_CHANNELS,
+        FEW_CHANNELS_TILE if few else SECTOR_CHANNELS,
     )
 
 

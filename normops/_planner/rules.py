@@ -1,6 +1,7 @@
 """Which schedule and tile suit a problem. `tools/sweep.py` measures what these rules rest on.
 
-The rules for sets that stay in shared memory are in `resident.py`.
+The rules for sets that stay in shared memory are in `resident.py`, and those for a channel
+norm of channels-first input in `channel_rows.py`.
 Sizes are in bytes, unless a name says otherwise.
 """
 
@@ -23,10 +24,8 @@ from .problem import VECTOR_BYTES, Hardware, Problem
 from .tiling import Tile, ceil_div, power_of_two
 
 WARP_BYTES = 2 * KIB  # what a warp holds with four vectors a thread
-
-
-# Up to this size a launch for `batch_sum` costs more than larger clusters, where one sample makes
-# them no larger.
+# Up to this size, larger clusters cost less than a launch for `batch_sum`. One sample's stay as
+# they are.
 SPANS_BATCH_MAX, SPANS_BATCH_MAX_ALONE = 3 * MIB, 8 * MIB
 
 
@@ -72,7 +71,7 @@ MANY_SAMPLES = 256  # fewer leave few terms, and little for a program to add up
 # `batch_sum` goes through the samples in series, which then takes longer than reading them.
 SERIAL_SAMPLES, SERIAL_SAMPLE_MAX = 4096, 16 * KIB
 # Such a set is best left to one warp, which needs no barriers. Smaller ones need none anyway.
-ONE_WARP_MIN, ONE_WARP_MAX_BACKWARD = 128, 512
+ONE_WARP_MIN, ONE_WARP_MAX_BACKWARD, TWO_WARPS_MAX_BACKWARD = 128, 512, KIB
 
 
 def _short_sets(problem: Problem) -> Choice | None:
@@ -91,7 +90,7 @@ def _short_sets_tile(problem: Problem) -> Tile:
     if problem.set_bytes < ONE_WARP_MIN or problem.rows > 1:
         return Tile(warps=4, vectors=min(problem.itemsize, 4), line=MIN_LINE)
     if problem.backward and problem.set_bytes > ONE_WARP_MAX_BACKWARD:
-        warps = 4 if problem.set_bytes > 2 * ONE_WARP_MAX_BACKWARD else 2
+        warps = 4 if problem.set_bytes > TWO_WARPS_MAX_BACKWARD else 2
         return Tile(warps, vectors=4, line=MIN_LINE)
     return Tile(warps=1, vectors=2 if problem.backward else 4, line=MIN_LINE)
 

@@ -41,11 +41,10 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
     tiled = replace(problem, width=1) if columns else problem
     programs_per_set = {"single": 1, "cluster": choice.cluster}.get(name, 0)
     tiling = apply_tiling = fit(tiled, choice.tile, choice.steps, programs_per_set)
+    most_parts = hardware.cluster if is_possible(problem, hardware) else 1
     if name == "cluster" and tiling.parts == 1:
         name = "single"
-    elif name == "cluster" and (
-        tiling.parts > hardware.cluster or not is_possible(problem, hardware)
-    ):
+    elif name == "cluster" and tiling.parts > most_parts:
         name = "two_stage"  # the same steps, with the end of a launch for the barrier
     if name == "three_stage" and choice.apply_tile:
         apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
