@@ -42,6 +42,8 @@ def _tall(problem: Problem) -> Choice | None:
     if not (problem.backward or narrow):  # forward's registers hold twice the positions
         return None
     tile = NARROW if narrow else replace(STREAMING, line=MIN_LINE)
+    if not (narrow or _has_few_terms(problem, tile)):  # so large that it has programs to spare
+        return Choice("single", replace(STREAMING, warps=8), prefetch=PREFETCH)
     programs = ceil_div(fit(problem, tile, 1, 1).steps, NARROW_STEPS if narrow else TALL_STEPS)
     return resident.choice(tile, min(programs, resident.HALF_GPC))
 
