@@ -33,6 +33,7 @@ from .sums import (
 )
 from .tiles import (
     centre_tile,
+    deviations,
     load_by_row,
     rows_of,
     select_affine,
@@ -81,9 +82,11 @@ def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     """A tile each of xc, dz and the third sum's terms, and the scale from xc to z."""
     mean, params = tile_params
     scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
-    x = shift_tile(tiles[0], params.shift, ptr, size, job, step, cfg)
-    # Where it is summed by itself, lanes not loaded must stay zero.
-    centred = centre_tile(x, mean, size, job, step, cfg) if cfg.math.correct_mean else x - mean
+    if cfg.math.correct_mean:  # it is summed by itself, so lanes not loaded must stay zero
+        x = shift_tile(tiles[0], params.shift, ptr, size, job, step, cfg)
+        centred = centre_tile(x, mean, size, job, step, cfg)
+    else:
+        centred = deviations(tiles[0], mean, params.shift, ptr, size, job, step, cfg)
     dz, third = upcast_tile(tiles[1], cfg), centred
     if cfg.math.activation is not None and not cfg.math.reuse_dz:
         z = centred * scale + bias

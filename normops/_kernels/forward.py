@@ -38,6 +38,7 @@ from .sums import (
 from .tiles import (
     between,
     centre_tile,
+    deviations,
     select_affine,
     shift_tile,
     store_tile,
@@ -262,7 +263,7 @@ def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     mean, params = given
     scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
     # Centring first makes constant input give exactly the bias.
-    z = (shift_tile(tiles[0], params.shift, ptr, size, job, step, cfg) - mean) * scale + bias
+    z = deviations(tiles[0], mean, params.shift, ptr, size, job, step, cfg) * scale + bias
     if ptr.residual is not None:
         z += upcast_tile(tiles[2], cfg)
     if ptr.signs is not None:

@@ -306,6 +306,16 @@ def shift_tile(tile, shift, ptr, size, job, step, cfg: tl.constexpr):
 
 
 @triton.jit
+def deviations(tile, mean, shift, ptr, size, job, step, cfg: tl.constexpr):
+    """From the mean. Where that was not taken from x + shift, their sum need not be rounded."""
+    if cfg.math.source == "running":
+        tile = shift_tile(upcast_tile(tile, cfg) - mean, shift, ptr, size, job, step, cfg)
+    else:
+        tile = shift_tile(tile, shift, ptr, size, job, step, cfg) - mean
+    return tile
+
+
+@triton.jit
 def select_affine(affine, next_affine, ptr, size, job, step, cfg: tl.constexpr):
     """Each lane's scale and bias: its channel's, or past the span's end the next channel's."""
     if cfg.tile.channel_rows:  # so far it has only the statistics

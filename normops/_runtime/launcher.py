@@ -49,6 +49,13 @@ class _MockTensor:
         self.ptr_range = lambda: torch.Size(like.shape).numel() * self.dtype.itemsize
 
 
+def _options(gpu: bool) -> dict[str, bool]:
+    """Triton is making fused multiply-adds opt-in, and warns until told. Other backends reject
+    unknown options.
+    """
+    return {"enable_fp_fusion": True} if gpu else {}
+
+
 def run_kernel(
     config: Config,
     grid: int,
@@ -59,8 +66,7 @@ def run_kernel(
     warmup: bool = False,
 ) -> Any:
     """Triton's ordinary launch. With `warmup` it only compiles."""
-    # Triton is making fused multiply-adds opt-in. Other backends reject unknown options.
-    options = {"enable_fp_fusion": True} if gpu else {}
+    options = _options(gpu)
     if config.launch.pdl:
         options["launch_pdl"] = True
     return normops_kernel.run(
@@ -69,10 +75,10 @@ def run_kernel(
     )  # fmt: skip
 
 
-def probe() -> None:
+def probe(gpu: bool) -> None:
     """Raises if Triton cannot compile and load a kernel for the current device."""
     with _compiling:
-        _load_in_triton(empty_kernel.warmup(grid=(1,)))
+        _load_in_triton(empty_kernel.warmup(grid=(1,), **_options(gpu)))
 
 
 def _load_in_triton(kernel: Any) -> None:

@@ -81,7 +81,7 @@ def _device_obstacle(device: torch.device) -> str | None:
         return "Triton has no code for this GPU. It needs Volta or newer."
     try:
         with made_current(device):
-            importlib.import_module("normops._runtime.launcher").probe()
+            importlib.import_module("normops._runtime.launcher").probe(device.type == "cuda")
     except Exception as error:
         return (
             f"Triton cannot build a kernel for {device} ({_brief(error)}). It needs a C compiler "

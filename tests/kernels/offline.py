@@ -6,6 +6,7 @@ Files of benchmark cases may follow the chip's name, in place of the cases here.
 import math
 import re
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -168,6 +169,9 @@ def main(name, *files):
     target = GPUTarget("cuda", int(name[3:]), 32) if hardware.nvidia else GPUTarget("hip", name, 64)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
+    warnings.simplefilter("error", UserWarning)  # as a user's program may
+    with mock.patch.object(launcher, "_load_in_triton"):
+        launcher.probe(gpu=True)
     check_unknown_activation(hardware)
     cases = [(case, "silu") for case in read(map(Path, files)) or CASES]
     for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask")]:

@@ -78,6 +78,15 @@ def test_shift_by_sample_and_over_channels(layout):
     Trial("rms", (3, 6, 5, 9), shift="shared", **common).check(DEVICE)
 
 
+def test_a_shift_is_not_rounded_to_a_large_frozen_mean():
+    """Stock rounds it, and so is no yardstick."""
+    trial = Trial("batch", (2, 4, 30, 40), route="functional", training=False, shift="shared")
+    trial = dataclasses.replace(trial, mean=1e4)
+    exact, ours = trial.exact_results(trial.inputs(DEVICE)), trial.check(DEVICE)
+    for name in ("y", "dweight"):
+        assert_accurate(name, ours[name], exact[name], exact[name], trial.scale(name))
+
+
 @pytest.mark.parametrize("layout", ["offset", "video", "sliced"])
 def test_bit_mask_of_other_layouts(layout):
     fusion = {"route": "functional", "activation": "leaky_relu", "residual": "last"}
