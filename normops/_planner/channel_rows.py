@@ -26,8 +26,10 @@ TALL_STEPS, NARROW_STEPS = 2, 12
 
 def choose(problem: Problem, hardware: Hardware) -> Choice:
     looped = _tall(problem) or _resident(problem, hardware)
-    if looped and _has_few_terms(problem, looped.tile):
-        return looped
+    if looped:
+        parts = 0 if resident.is_possible(problem, hardware) else looped.cluster
+        if _has_few_terms(problem, looped.tile, parts):
+            return looped
     return Choice("short_sets", _whole_sets(problem), prefetch=2 * PREFETCH)
 
 
@@ -63,10 +65,11 @@ def _resident(problem: Problem, hardware: Hardware) -> Choice | None:
     return None
 
 
-def _has_few_terms(problem: Problem, tile: Tile) -> bool:
-    """A job leaves two for each row."""
+def _has_few_terms(problem: Problem, tile: Tile, parts: int = 0) -> bool:
+    """A job leaves two for each row. Without clusters, a set's `parts` take scratch too."""
     terms = 2 * problem.samples * fit(problem, tile, 1, 1).blocks * problem.rows
-    return not problem.backward or terms <= short_sets.most_terms(problem)
+    partials = 4 * problem.samples * problem.groups * parts
+    return not problem.backward or terms + partials <= short_sets.most_terms(problem)
 
 
 def _whole_sets(problem: Problem) -> Tile:
