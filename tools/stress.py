@@ -58,6 +58,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         rng.choice([1, 2, 4]),
         rng.choice([32, 128]),
         rng.choice([16, 256]),
+        access=rng.choice([8, 16, 16]),
     )
     choice = Choice(
         rng.choice(SCHEDULES),

@@ -51,6 +51,8 @@ def choices(problem: Problem) -> Iterator[Choice]:
             sizes = [(1, 4), (2, 4), (4, 2), (4, 4), (4, 8), (8, 2), (8, 4)]
         for tile, ahead in itertools.product(tiles(sizes, [32, 64]), [1, 2]):
             yield Choice("single", tile, prefetch=ahead)
+            if last:
+                yield Choice("single", dataclasses.replace(tile, access=8), prefetch=ahead)
     if 2**13 <= held <= 2**22:
         for tile in tiles([(4, 2), (4, 4), (8, 4)], [32, 64, 128]):
             for programs in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16):
@@ -67,7 +69,7 @@ def choices(problem: Problem) -> Iterator[Choice]:
             yield Choice(
                 "three_stage", tile, steps, tile, apply_steps, prefetch=ahead, columns=uneven
             )
-            if odd and problem.pooled:
+            if (odd or last) and problem.pooled:
                 yield Choice(
                     "three_stage", tile, steps, tile, apply_steps, prefetch=ahead, columns=True
                 )

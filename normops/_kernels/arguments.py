@@ -70,6 +70,7 @@ class Sizes(NamedTuple):
     tiles: Any = 0  # short sets: of all programs together
     # `reciprocal` of each size that the kernel divides by.
     inv_width: Any = None
+    inv_groups: Any = None
     inv_blocks: Any = None
     inv_pieces: Any = None
     inv_row_chunks: Any = None
@@ -139,6 +140,7 @@ class TileConfig:
     # A tile's groups: "channel" (one each), "even" (equal slices of the tile), "uneven", or
     # "columns" (the tile ignores groups, and merge folds the channels' partials into them).
     grouping: str = "channel"
+    joined_rows: bool = False  # columns: `width` rows count as one, so the groups take turns in it
     weighted: bool = False  # weights differ within a set, so backward's sums must include them
     prefetch: int = 0  # how many tiles ahead to bring into L2, or into shared memory
     resident: bool = False  # x and dy stay in shared memory from reduce to apply

@@ -198,14 +198,14 @@ def normops_kernel(
     samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
     row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
     terms_at, errors_at, tiles,
-    inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
+    inv_width, inv_groups, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     cfg: tl.constexpr,
 ):  # fmt: skip
     size = Sizes(
         samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
         row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
         terms_at, errors_at, tiles,
-        inv_width, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
+        inv_width, inv_groups, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     )  # fmt: skip
     scalars = Scalars(constant(eps, cfg), constant(momentum, cfg), constant(negative_slope, cfg))
     index = tl.program_id(0) - sum_programs

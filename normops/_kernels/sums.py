@@ -56,11 +56,20 @@ def sum_by_group(first, second, size, cfg: tl.constexpr):
 
 
 @triton.jit
+def by_group(tile, cfg: tl.constexpr):
+    """Even groups in place of channels, so that a thread adds its own before any shuffle."""
+    ROWS: tl.constexpr = cfg.tile.lane_rows
+    return tile.reshape(ROWS, cfg.tile.groups, tile.numel // (ROWS * cfg.tile.groups))
+
+
+@triton.jit
 def sum_by_set(tile, size, cfg: tl.constexpr):
     """Sum a result of `thread_sum` per group."""
     if cfg.tile.groups == 1:
         # As one flat sum, each thread adds its own values before any shuffle.
         total = tl.sum(tile.reshape(1, tile.numel), 1)
+    elif cfg.tile.grouping == "even":
+        total = tl.sum(tl.sum(by_group(tile, cfg), 2), 0)
     else:
         total = tl.sum(tl.sum(tile, 2), 0)
         total, _ = sum_by_group(total, total, size, cfg)
@@ -72,6 +81,8 @@ def sum_pair_by_set(first, second, size, cfg: tl.constexpr):
     """`sum_by_set` of two tiles, sharing their barriers."""
     if cfg.tile.groups == 1:
         first, second = sum_pair(first.reshape(1, first.numel), second.reshape(1, first.numel), 1)
+    elif cfg.tile.grouping == "even":
+        first, second = sum_by_channel(by_group(first, cfg), by_group(second, cfg))
     else:
         first, second = sum_by_channel(first, second)
         first, second = sum_by_group(first, second, size, cfg)

@@ -108,7 +108,10 @@ def locate(index, size, cfg: tl.constexpr):
     if cfg.tile.grouping == "columns":
         first_channel = block * cfg.tile.channels
         channels, group_channels = round_down(size.channels, cfg) - first_channel, 1
-        group, piece = fast_divmod(first_channel + channel, size.width, size.inv_width)
+        if cfg.tile.joined_rows:
+            piece, group = fast_divmod(first_channel + channel, size.groups, size.inv_groups)
+        else:
+            group, piece = fast_divmod(first_channel + channel, size.width, size.inv_width)
         has_group = channel < channels
     else:
         first_group = block * size.block_groups

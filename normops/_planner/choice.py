@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .problem import VECTOR_BYTES
 from .tiling import Tile
 
 KIB, MIB = 2**10, 2**20
@@ -15,6 +16,8 @@ LONG_ROWS = Tile(warps=4, vectors=2, line=512)
 PREFETCH = 1
 MIN_LINE = 64  # bytes of a row: two sectors are the least that uses memory well
 MIN_LINE_CHANNELS = 16  # where each channel is a set, since its sums cost as much as a group's
+HALF_VECTOR = VECTOR_BYTES // 2  # channels last: a thread then has half the sums to exchange
+TINY_MAX = 768 * KIB  # such a tensor takes as long as one program's instructions
 MAX_WIDTH = 512  # channels first: the channels of a group that one tile can hold
 MAX_GROUP_ROW = 4 * KIB  # channels last: a wider group leaves a tile too few rows
 

@@ -178,6 +178,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling) -> TileConfig:
         span_loops=span_loops,
         loops=row_loops or span_loops,
         grouping=grouping,
+        joined_rows=schedule.joined_rows,
         weighted=grouping != "channel" and not problem.pooled,
         prefetch=schedule.prefetch if row_loops or span_loops else 0,
         resident=schedule.resident > 0,

@@ -2,9 +2,11 @@
 cluster's. Sizes are in bytes, and count x and dy with their padding.
 """
 
+import math
 from dataclasses import replace
 
 from .choice import (
+    HALF_VECTOR,
     KIB,
     MAX_GROUP_ROW,
     MAX_WIDTH,
@@ -12,10 +14,11 @@ from .choice import (
     MIN_LINE,
     MIN_LINE_CHANNELS,
     STREAMING,
+    TINY_MAX,
     Choice,
 )
-from .problem import Hardware, Problem
-from .tiling import LONG_TILE_SPAN, SHORT_TILE_SPAN, Tile, Tiling, ceil_div, fit
+from .problem import VECTOR_BYTES, Hardware, Problem
+from .tiling import LONG_TILE_SPAN, SHORT_TILE_SPAN, WARP, Tile, Tiling, ceil_div, fit, rows_to_join
 
 IN_FLIGHT = 48 * KIB  # of one tensor: enough for a lone program to keep its multiprocessor fed
 MIN_COPY = 8  # of an asynchronous copy
@@ -105,12 +108,15 @@ def _with_less_padding(problem: Problem, hardware: Hardware, tile: Tile) -> Tile
 
 NARROW_MAX = 4 * MIB  # where each channel is a set, a smaller tensor is cut into narrower blocks
 FILL_SHARE = 0.8  # of the multiprocessors, which clusters cannot all reach
-MIN_JOB, MIN_JOB_ANY_BATCH = 8 * KIB, 24 * KIB
+MIN_JOB_ANY_BATCH = 24 * KIB
+# Short rows that end inside a sector make few blocks, which share sectors. Joined rows do better.
+SECTOR, SHORT_ROW, SPLIT_SECTORS_MAX = 32, 256, 3 * MIB
 # A cluster's programs must share a GPC, of 16 or 18 multiprocessors. Clusters of up to six pack
 # well, and so do two of eight. A wider one has a GPC to itself.
 WELL_PACKED, HALF_GPC, GPC_MULTIPROCESSORS = 6, 8, 18
 # Uneven groups waste lanes, which columns do not. With several in a tile, their sums are slow too.
 MAX_UNEVEN_PROGRAMS, MAX_UNEVEN_JOB, FULL_LINE = 3, 96 * KIB, 0.9
+MAX_LONE_GROUP_JOB = 40 * KIB
 SEVERAL_WAVES = 32 * MIB  # of jobs, which then must be small enough to overlap each other
 MAX_LONG_LINE_PROGRAMS = 4
 
@@ -118,9 +124,10 @@ MAX_LONG_LINE_PROGRAMS = 4
 def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
     if problem.width * problem.itemsize > MAX_GROUP_ROW or not is_possible(problem, hardware):
         return None
-    tile = replace(STREAMING, line=MIN_LINE)
-    if problem.width == 1 and problem.known_bytes <= NARROW_MAX and not problem.residual:
-        tile = replace(tile, vectors=2, line=MIN_LINE_CHANNELS * problem.itemsize)
+    splits = problem.channels * problem.itemsize < SHORT_ROW and rows_to_join(problem, SECTOR) > 1
+    if splits and problem.known_bytes > SPLIT_SECTORS_MAX:
+        return None
+    tile = _tile_last(problem)
     whole = fit(problem, tile, 1, 1)
     held, clusters = held_bytes(problem, whole), problem.known_samples * whole.blocks
     padded = problem.uneven and problem.width * whole.block_groups < FULL_LINE * whole.channels
@@ -132,14 +139,15 @@ def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
         largest, most = SMALL_JOB, min(most, HALF_GPC)
     elif problem.fused and problem.backward:  # its arithmetic needs more warps at work
         largest = MEDIUM_JOB
-    elif overlapping := _overlapping(problem, hardware, tile):
-        return overlapping
+    elif smaller := _overlapping(problem, hardware, tile) or _lone_group(problem, hardware, tile):
+        return smaller
     if problem.uneven:
-        largest = min(largest, MAX_UNEVEN_JOB if whole.block_groups == 1 else SMALL_JOB)
+        long_jobs = whole.block_groups == 1 and tile.access == VECTOR_BYTES
+        largest = min(largest, MAX_UNEVEN_JOB if long_jobs else SMALL_JOB)
         most = min(most, MAX_UNEVEN_PROGRAMS)
 
     wanted = int(FILL_SHARE * hardware.multiprocessors) // clusters
-    wanted = min(wanted, held // (MIN_JOB if problem.batch_is_known else MIN_JOB_ANY_BATCH))
+    wanted = min(wanted, whole.steps if problem.batch_is_known else held // MIN_JOB_ANY_BATCH)
     if wanted < hardware.cluster - 1 or not problem.batch_is_known:
         wanted = min(wanted, WELL_PACKED)
     programs = max(min(wanted, most), _programs(problem, whole, largest))
@@ -151,9 +159,37 @@ def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
     return choice(tile, programs)
 
 
+def _tile_last(problem: Problem) -> Tile:
+    """Half vectors are slower to copy to shared memory, so each use of them needs a reason."""
+    tile, group = replace(STREAMING, line=MIN_LINE), problem.width * problem.itemsize
+    if problem.width == 1 and problem.known_bytes <= NARROW_MAX and not problem.residual:
+        tile = replace(tile, vectors=2, line=MIN_LINE_CHANNELS * problem.itemsize)
+        halves = problem.batch_is_known and problem.known_bytes <= TINY_MAX
+    elif group % VECTOR_BYTES:  # whole vectors can need too many groups in a tile
+        halves = math.lcm(group, VECTOR_BYTES) > STREAMING.line
+    else:  # where the threads then cover one row, a channel's sums need no exchange
+        halves = problem.backward and group == tile.warps * WARP * HALF_VECTOR
+    return replace(tile, access=HALF_VECTOR) if halves else tile
+
+
 def _programs(problem: Problem, whole: Tiling, largest: int) -> int:
     """How many must share a set for no job to be larger."""
     return ceil_div(whole.steps, max(largest * whole.steps // held_bytes(problem, whole), 1))
+
+
+def _lone_group(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
+    """Forward sums one padded group as cheaply as in channels first, so its jobs are as small."""
+    whole = fit(problem, tile, 1, 1)
+    if problem.backward or not problem.uneven or whole.block_groups > 1:
+        return None
+    held, wanted, largest = held_bytes(problem, whole), CLUSTER_JOB, MAX_LONE_GROUP_JOB
+    if whole.vector * problem.itemsize < VECTOR_BYTES:
+        wanted = largest = REGISTERS_MAX
+    elif held <= SMALL_JOB:
+        wanted = SMALL_JOB
+    if _programs(problem, whole, largest) > hardware.cluster:
+        return None
+    return choice(tile, min(_programs(problem, whole, wanted), hardware.cluster))
 
 
 def _overlapping(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from . import channel_rows, resident, short_sets
 from .choice import (
+    HALF_VECTOR,
     KIB,
     LONG_ROWS,
     MAX_GROUP_ROW,
@@ -18,10 +19,11 @@ from .choice import (
     MIN_LINE_CHANNELS,
     PREFETCH,
     STREAMING,
+    TINY_MAX,
     Choice,
 )
 from .problem import VECTOR_BYTES, Hardware, Problem
-from .tiling import Tile, ceil_div, power_of_two
+from .tiling import Tile, ceil_div, power_of_two, rows_to_join
 
 WARP_BYTES = 2 * KIB  # what a warp holds with four vectors a thread
 # Up to this size, larger clusters cost less than a launch for `batch_sum`. One sample's stay as
@@ -41,13 +43,14 @@ def _first_rule(problem: Problem, hardware: Hardware) -> Choice:
     if choice := _short_sets(problem):
         return choice
     if problem.channels_last:
+        joins = rows_to_join(problem, STREAMING.line) > 1
         if not problem.reduces:
-            return Choice("three_stage", LONG_ROWS)
+            return Choice("three_stage", STREAMING if joins else LONG_ROWS, columns=joins)
         return (
             resident.channels_last(problem, hardware)
             or _single_last(problem, hardware)
             or _two_stage_last(problem)
-            or _three_stage_last(problem, hardware, columns=problem.uneven)
+            or _three_stage_last(problem, hardware, columns=problem.uneven or joins)
         )
     if _has_short_planes(problem):
         return _three_stage_last(problem, hardware, columns=True)
@@ -125,7 +128,8 @@ def _single_last(problem: Problem, hardware: Hardware) -> Choice | None:
         warps = min(warps, ceil_div(power_of_two(work), WARP_BYTES))
     if problem.known_bytes > SPARE_PROGRAMS_PER_SM * hardware.multiprocessors * work:
         warps = min(warps, ceil_div(power_of_two(work), SPARE_WARP_BYTES))
-    return Choice("single", Tile(warps, vectors=4, line=line), prefetch=PREFETCH)
+    access = HALF_VECTOR if per_channel else VECTOR_BYTES
+    return Choice("single", Tile(warps, vectors=4, line=line, access=access), prefetch=PREFETCH)
 
 
 def _two_stage_last(problem: Problem) -> Choice | None:
@@ -141,12 +145,13 @@ def _three_stage_last(problem: Problem, hardware: Hardware, columns: bool) -> Ch
     programs = programs_per_sm * hardware.multiprocessors
     steps = ceil_div(problem.known_bytes, STREAMING.bytes * programs)
     min_steps = 4 if columns or problem.pooled else 2
-    if not problem.batch_is_known:
+    if not problem.batch_is_known and (columns or problem.width == 1):  # groups' sums cost less
         min_steps = 6  # the batch is likely to be larger than the one sample that this may count on
     steps = max(min(max(steps, min_steps), MAX_STEPS), problem.rows // MAX_ROWS_PER_STEP)
     # In columns each channel looks its group up, which long rows would repeat too often.
-    apply = (STREAMING, 1 if problem.backward else 2) if columns else (LONG_ROWS, 1)
-    narrow = problem.channels * problem.itemsize % (VECTOR_BYTES // 2)
+    one_step = problem.backward or (problem.pooled and problem.channels_last)
+    apply = (STREAMING, 1 if one_step else 2) if columns else (LONG_ROWS, 1)
+    narrow = problem.channels * problem.itemsize % HALF_VECTOR
     if not columns and (narrow or problem.known_bytes < SMALL_APPLY_MAX):
         apply = replace(LONG_ROWS, vectors=4), 1  # or too little would be in flight
     return Choice("three_stage", STREAMING, steps, *apply, prefetch=PREFETCH, columns=columns)
@@ -177,12 +182,13 @@ SIXTEEN_WARPS_MIN = 96 * KIB
 REGISTERS_MAX, REGISTERS_MAX_POOLED = 16 * KIB, 8 * KIB  # a smaller set stays in registers
 REGISTERS_MAX_BACKWARD = 8 * KIB  # it holds two tensors, so these get twice the threads
 NARROW_GROUP_WIDTH = 8  # backward keeps sums for each channel, which compete with the tile
-ODD_MAX_SPAN, ODD_MIN_ROWS = 256, 16  # windows are costly in registers, so their tiles are short
+TWO_WARPS_MAX = 512  # a lone warp would be slow to sum so many sets
+ODD_MAX_SPAN, ODD_MIN_ROWS, ODD_LONG_SPAN, ODD_FILL = 256, 16, 2048, 0.75
 
 
 def _takes_half_vectors(problem: Problem) -> bool:
     span_bytes = problem.span * problem.itemsize
-    return span_bytes % VECTOR_BYTES == VECTOR_BYTES // 2 and span_bytes < HALF_VECTORS_MAX_SPAN
+    return span_bytes % VECTOR_BYTES == HALF_VECTOR and span_bytes < HALF_VECTORS_MAX_SPAN
 
 
 def _is_odd(problem: Problem) -> bool:
@@ -213,29 +219,48 @@ def _single_first(problem: Problem, hardware: Hardware) -> Choice | None:
         limit *= 2
     if problem.set_bytes > limit or problem.width > MAX_WIDTH:
         return None
-    tile = replace(_single_tile(problem), window=_window(problem))
+    tile = replace(_single_tile(problem, hardware), window=_window(problem))
     return Choice("single", tile, prefetch=PREFETCH * (2 if tile.warps > 8 else 1))
 
 
-def _single_tile(problem: Problem) -> Tile:
-    odd = _is_odd(problem)
+def _single_tile(problem: Problem, hardware: Hardware) -> Tile:
     work = problem.rows * power_of_two(problem.width) * problem.span * problem.itemsize
     if problem.rows > 1:
         work = max(work, problem.rows * STREAMING.line)  # short spans share a tile
     if work > SIXTEEN_WARPS_MIN:
         return Tile(warps=16, vectors=4 if problem.pooled and problem.backward else 2)
-    odd_tile = Tile(warps=4, vectors=2, max_span=ODD_MAX_SPAN)
-    if odd and problem.rows >= ODD_MIN_ROWS:
-        return replace(odd_tile, warps=8, vectors=4) if work > FOUR_WARPS_MAX else odd_tile
-    if work > (REGISTERS_MAX_POOLED if problem.pooled and not odd else REGISTERS_MAX):
+    if _is_odd(problem) and (work <= REGISTERS_MAX or problem.rows >= ODD_MIN_ROWS):
+        return _odd_tile(problem, hardware, work)
+    if work > (REGISTERS_MAX_POOLED if problem.pooled else REGISTERS_MAX):
         crowded = problem.backward and problem.width > NARROW_GROUP_WIDTH
         return Tile(warps=8, vectors=2 if crowded else 4)
-    if odd:
-        return odd_tile  # one tile for all sizes spares compilations
     if problem.backward and work <= REGISTERS_MAX_BACKWARD:
-        return Tile(warps=max(2 * power_of_two(work) // WARP_BYTES, 4), vectors=2)
+        fewest = 1 if problem.known_bytes <= TINY_MAX else 4
+        return Tile(warps=max(2 * power_of_two(work) // WARP_BYTES, fewest), vectors=2)
+    if work <= TWO_WARPS_MAX:
+        return Tile(warps=2, vectors=2)
     warps = max(power_of_two(work) // WARP_BYTES, 1)
     return Tile(warps=4, vectors=8) if warps == 8 else Tile(warps, vectors=4)
+
+
+def _odd_tile(problem: Problem, hardware: Hardware, work: int) -> Tile:
+    """Windows are costly in registers. A short tile pads them least, and suits all sizes.
+
+    But it has several narrow sets, in many steps. Those get a long one that they can fill, and so
+    do sets too few to keep the GPU busy.
+    """
+    short = Tile(warps=4, vectors=2, max_span=ODD_MAX_SPAN)
+    if work > REGISTERS_MAX or problem.span <= ODD_MAX_SPAN:
+        return replace(short, warps=8, vectors=4) if work > FOUR_WARPS_MAX else short
+    spans, length = power_of_two(problem.rows * problem.width), power_of_two(problem.span)
+    narrow = spans < NARROW_GROUP_WIDTH
+    fills = problem.span >= ODD_FILL * min(length, ODD_LONG_SPAN)
+    at_once = hardware.multiprocessors * (1 if problem.backward else 2)  # as registers allow
+    few = problem.batch_is_known and problem.known_samples * problem.groups <= at_once
+    if not ((narrow and (fills or few)) or (few and problem.pooled)):
+        return short
+    warps = 8 if few and work > REGISTERS_MAX_POOLED else 4
+    return Tile(warps, vectors=4 if spans * length * problem.itemsize > short.bytes else 2)
 
 
 def _steps_first(problem: Problem) -> int:

@@ -7,7 +7,7 @@ from .choice import PREFETCH, Choice
 from .problem import Hardware, Problem
 from .resident import can_span_batch, held_bytes, is_possible, room
 from .rules import choose
-from .tiling import Tile, Tiling, ceil_div, fit
+from .tiling import Tile, Tiling, ceil_div, fit, rows_to_join
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Schedule:
     lag: int
     prefetch: int
     columns: bool
+    joined_rows: bool
     resident: int  # bytes of a job's tiles that stay in shared memory
     spans_batch: bool
 
@@ -32,12 +33,9 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
     if not problem.reduces or (not problem.applies and name not in ("single", "short_sets")):
         name = "three_stage"
     columns = choice.columns and name == "three_stage" and (problem.channels_last or problem.pooled)
+    joined = rows_to_join(problem, choice.tile.line) if columns else 1
     if columns:
-        # A set with one weight has no need of channels: its span can be laid along them.
-        span = problem.span
-        problem = replace(
-            problem, channels=problem.channels * span, width=problem.width * span, span=1
-        )
+        problem = _in_columns(problem, joined)
     tiled = replace(problem, width=1) if columns else problem
     programs_per_set = {"single": 1, "cluster": choice.cluster}.get(name, 0)
     tiling = apply_tiling = fit(tiled, choice.tile, choice.steps, programs_per_set)
@@ -58,7 +56,20 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
     spans = choice.spans_batch and name in ("single", "cluster")
     spans = spans and can_span_batch(problem, tiling, hardware)
     return Schedule(
-        name, problem, choice.tile, tiling, apply_tiling, lag, prefetch, columns, resident, spans
+        name, problem, choice.tile, tiling, apply_tiling, lag, prefetch, columns, joined > 1,
+        resident, spans,
+    )  # fmt: skip
+
+
+def _in_columns(problem: Problem, joined: int) -> Problem:
+    """A set with one weight has no need of channels: its span or its rows can lie along them."""
+    more = problem.span * joined
+    return replace(
+        problem,
+        rows=problem.rows // joined,
+        channels=problem.channels * more,
+        width=problem.width * more,
+        span=1,
     )
 
 

@@ -31,10 +31,11 @@ class Tile:
     """How large a tile is wanted, whatever its shape."""
 
     warps: int
-    vectors: int  # 16-byte accesses per thread
+    vectors: int  # per thread, of 16 bytes
     line: int = 128  # channels last: bytes of each row
     window: int = 256  # channels first: odd spans of this many bytes keep 16-byte accesses
     max_span: int = 2**30  # channels first: the most lanes along the span; channels fill the rest
+    access: int = VECTOR_BYTES  # the most bytes that a thread loads at once
 
     @property
     def bytes(self) -> int:
@@ -110,6 +111,14 @@ def fit(problem: Problem, tile: Tile, steps: int = 1, programs_per_set: int = 0)
     )
 
 
+def rows_to_join(problem: Problem, line: int) -> int:
+    """How many of BatchNorm's rows, side by side, come closest to ending where a line does."""
+    row = problem.channels * problem.itemsize
+    if not (problem.pooled and problem.channels_last) or line % row == 0:
+        return 1
+    return math.gcd(problem.rows, line // math.gcd(line, row))
+
+
 def is_ragged(problem: Problem, vector: int) -> bool:
     return not problem.channels_last and problem.span % vector != 0
 
@@ -129,8 +138,8 @@ def _reach(problem: Problem, vector: int) -> int:
     return problem.span + vector - 1 if is_ragged(problem, vector) else problem.span
 
 
-def _widest_vector(problem: Problem) -> int:
-    return VECTOR_BYTES // problem.itemsize if problem.aligned else 1
+def _widest_vector(problem: Problem, tile: Tile) -> int:
+    return max(tile.access // problem.itemsize, problem.sign_bits) if problem.aligned else 1
 
 
 def _values(problem: Problem, tile: Tile, vector: int) -> int:
@@ -149,7 +158,7 @@ def _groups_within(problem: Problem, channels: int, vector: int) -> int:
 def _channels_last(
     problem: Problem, tile: Tile, programs_per_set: int
 ) -> tuple[int, int, int, int, int]:
-    vector = math.gcd(problem.channels, _widest_vector(problem))
+    vector = math.gcd(problem.channels, _widest_vector(problem, tile))
     channels = tile.line // problem.itemsize
     # With few rows, a wider tile is the only way to give every thread a vector.
     channels = max(channels, tile.warps * WARP * vector // power_of_two(problem.rows))
@@ -170,7 +179,7 @@ def _channels_last(
 def _channels_first(
     problem: Problem, tile: Tile, programs_per_set: int
 ) -> tuple[int, int, int, int, int]:
-    vector = _widest_vector(problem)
+    vector = _widest_vector(problem, tile)
     # A window needs each row and sample to start aligned, or sums would vary with their place.
     windows = problem.span * problem.itemsize >= tile.window
     vector = math.gcd(vector, problem.span * (problem.channels if windows else 1))
@@ -180,7 +189,9 @@ def _channels_first(
     span = max(min(power_of_two(reach), values // channels, tile.max_span), vector)
     if problem.rows > 1:
         # Rows fill the tile instead of lanes past the span's end.
-        if problem.rows >= MIN_ROWS_TO_FILL and SHORT_TILE_SPAN < reach < MAX_SHORTENED_SPAN:
+        loops = power_of_two(problem.rows) * power_of_two(reach) * channels > values
+        fills = problem.rows >= MIN_ROWS_TO_FILL
+        if loops and fills and SHORT_TILE_SPAN < reach < MAX_SHORTENED_SPAN:
             tiles = reach / LONG_TILE_SPAN
             length = LONG_TILE_SPAN if tiles >= 1.5 or 0.75 <= tiles <= 1 else SHORT_TILE_SPAN
             span = min(length, tile.max_span, max(values // channels, vector))

@@ -43,6 +43,7 @@ def synchronized(t, sizes, layout):
         ([2, 3, 1], torch.float64, "looped"),
         ([4, 0, 2], torch.bfloat16, "three_stage"),
         ([2, 2], torch.float16, "pipelined"),
+        ([4, 2], torch.float16, "columns"),
     ],
 )
 def test_equals_batch_norm_of_the_joined_batch(sizes, dtype, schedule, layout):

@@ -35,6 +35,7 @@ CASES = [
     Case("channels last", "batch", (32, 64, 56, 56), torch.float64, layout="last"),
     Case("shared last", "group", (4, 512, 64, 64), torch.bfloat16, 32, layout="last"),
     Case("few channels", "batch", (32, 256, 14, 14), torch.float16, layout="last"),
+    Case("joined rows", "batch", (32, 18, 64, 64), torch.float16, layout="last"),
     Case("many samples", "group", (4096, 160), torch.float16, 1),
     Case("positions", "channel", (2, 96, 64, 64), torch.bfloat16),
     Case("looped positions", "rms", (2, 192, 64, 64), torch.bfloat16),

@@ -69,6 +69,26 @@ def test_general_form(trial, schedule, fusion):
     dataclasses.replace(trial, **changes).check(DEVICE)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("fusion", [None, *FUSIONS])
+@pytest.mark.parametrize("shape", [(4, 3, 10, 12), (2, 20, 5, 7)])
+def test_joined_rows(shape, fusion, training):
+    """The first shape's rows join into whole lines. Only two of the second's can join."""
+    changes = {"route": "functional", **FUSIONS[fusion]} if fusion else {}
+    trial = Trial("batch", shape, dtype=F16, layout="last", choice=SCHEDULES["columns"])
+    dataclasses.replace(trial, training=training, **changes).check(DEVICE)
+
+
+@pytest.mark.parametrize("fusion", ["shift", "bit mask"])
+@pytest.mark.parametrize("schedule", ["registers", "cluster", "three_stage"])
+def test_half_vectors(schedule, fusion):
+    """A bit mask needs whole vectors, whatever the tile asks for."""
+    choice = SCHEDULES[schedule]
+    choice = dataclasses.replace(choice, tile=dataclasses.replace(choice.tile, access=8))
+    trial = Trial("group", (2, 32, 9, 11), 4, BF16, "last", route="functional", choice=choice)
+    dataclasses.replace(trial, **FUSIONS[fusion]).check(DEVICE)
+
+
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_shift_by_sample_and_over_channels(layout):
     common = {"layout": layout, "route": "functional"}

@@ -5,7 +5,7 @@ import random
 
 import pytest
 from expecttest import assert_expected_inline
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from normops._kernels.arguments import MathConfig, reciprocal
@@ -142,6 +142,7 @@ def test_short_sets_are_covered_with_little_scratch(problem, hardware):
 
 @seeded
 @given(short_problems().filter(lambda problem: problem.channel_rows), st.sampled_from(DEVICES))
+@example(Problem(231, 840, 16, 1, 1, 2, backward=True, channel_rows=True), Hardware())
 def test_channel_rows_keep_the_bound_on_scratch(problem, hardware):
     allowed = problem.samples * problem.sample_bytes / 10 + 2**20
     assert launches_of(problem, hardware).scratch * max(problem.itemsize, 4) <= allowed
@@ -154,6 +155,22 @@ def test_no_program_goes_through_all_the_samples(channels, groups):
         first, batch_sum = launches_of(problem).launches
         assert first.sizes.tiles <= MAX_STEPS * first.grid
         assert batch_sum.sizes.samples * batch_sum.sizes.terms <= max(samples / 32, 1024)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("op", ["batch", "instance"])
+def test_few_odd_planes_are_not_left_to_a_few_long_loops(op, backward):
+    for side in range(17, 91):
+        problem = describe(op, 2, 64, side * side, False, backward=backward)
+        assert schedule(problem, H200).tiling.steps <= 6, side
+
+
+@pytest.mark.parametrize("channels", [3, 18, 72, 116])
+def test_batch_norm_joins_rows_into_whole_vectors(channels):
+    chosen = schedule(describe("batch", 64, channels, 128 * 128, True), H200)
+    assert chosen.tiling.vector == chosen.apply_tiling.vector == 8
+    assert chosen.problem.channels % chosen.tiling.channels == 0
+    assert chosen.problem.groups == channels
 
 
 @seeded
