@@ -1,5 +1,7 @@
 """Scratch, tensors past 2³¹ values, running out of memory, and long runs."""
 
+import contextlib
+import gc
 import itertools
 import resource
 from pathlib import Path
@@ -72,12 +74,16 @@ def test_offsets_past_31_bits(op, tile, repeats, layout):
 @each_op
 def test_the_call_after_running_out_of_memory(op):
     module = layer(op, 8, **({} if op == "group" else {"track_running_stats": True}))
-    x = randn(4, 8, 1024, 1024)
+    x, taken = randn(4, 8, 1024, 1024), []
+    gc.collect()  # earlier tests' garbage, or a gap that they left, could make room for the result
     torch.cuda.empty_cache()
     limit = (torch.cuda.memory_reserved() + x.nbytes // 2) / torch.cuda.mem_get_info()[1]
     with enabled(), torch.no_grad():
         torch.cuda.set_per_process_memory_fraction(limit)
         try:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                while True:
+                    taken.append(torch.empty_like(x))
             with pytest.raises(torch.OutOfMemoryError):
                 module(x)
         finally:
