@@ -139,8 +139,10 @@ def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
         largest, most = SMALL_JOB, min(most, HALF_GPC)
     elif problem.fused and problem.backward:  # its arithmetic needs more warps at work
         largest = MEDIUM_JOB
-    elif smaller := _overlapping(problem, hardware, tile) or _lone_group(problem, hardware, tile):
-        return smaller
+    elif overlapping := _overlapping(problem, hardware, tile):
+        return overlapping
+    elif lone := _lone_group(problem, hardware, tile, whole):
+        return lone
     if problem.uneven:
         long_jobs = whole.block_groups == 1 and tile.access == VECTOR_BYTES
         largest = min(largest, MAX_UNEVEN_JOB if long_jobs else SMALL_JOB)
@@ -177,9 +179,8 @@ def _programs(problem: Problem, whole: Tiling, largest: int) -> int:
     return ceil_div(whole.steps, max(largest * whole.steps // held_bytes(problem, whole), 1))
 
 
-def _lone_group(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
+def _lone_group(problem: Problem, hardware: Hardware, tile: Tile, whole: Tiling) -> Choice | None:
     """Forward sums one padded group as cheaply as in channels first, so its jobs are as small."""
-    whole = fit(problem, tile, 1, 1)
     if problem.backward or not problem.uneven or whole.block_groups > 1:
         return None
     held, wanted, largest = held_bytes(problem, whole), CLUSTER_JOB, MAX_LONE_GROUP_JOB
