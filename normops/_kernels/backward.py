@@ -16,7 +16,7 @@ import triton.language as tl
 from . import forward
 from .activations import backpropagate
 from .loops import apply_loop, reduce_loop
-from .numeric import load_vector, store_vector, upcast, upcast_tile
+from .numeric import add_compensated, load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
 from .shared import share_terms
 from .signs import unpack_signs
@@ -169,9 +169,16 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
     sum_dz, sum_dz_xc, third, _ = load_partials(ptr, size, job, 0, cfg)
     if cfg.launch.stage != "cluster":  # a cluster's partials fit one tile
         first = cfg.tile.parts
+        zero = tl.zeros_like(sum_dz)
+        dz_lost, dz_xc_lost, third_lost = zero, zero, zero
         while first < size.parts:
             more = load_partials(ptr, size, job, first, cfg)
-            sum_dz, sum_dz_xc, third = sum_dz + more[0], sum_dz_xc + more[1], third + more[2]
+            if cfg.launch.stage == "merge":  # only it can have hundreds of tiles to add in series
+                sum_dz, dz_lost = add_compensated(sum_dz, dz_lost, more[0])
+                sum_dz_xc, dz_xc_lost = add_compensated(sum_dz_xc, dz_xc_lost, more[1])
+                third, third_lost = add_compensated(third, third_lost, more[2])
+            else:
+                sum_dz, sum_dz_xc, third = sum_dz + more[0], sum_dz_xc + more[1], third + more[2]
             first += cfg.tile.parts
     sum_dz, sum_dz_xc = sum_parts(sum_dz, sum_dz_xc, cfg)
     USED: tl.constexpr = cfg.math.correct_mean or ptr.dprelu is not None
