@@ -18,7 +18,9 @@ import torch
 
 from normops._activations import ACTIVATIONS
 from normops._planner.choice import SCHEDULES, Choice
-from normops._planner.tiling import Tile
+from normops._planner.problem import VECTOR_BYTES
+from normops._planner.rules import UNBIASED_STEPS
+from normops._planner.tiling import Tile, power_of_two
 from normops._runtime import native
 
 from .memory import LAYOUTS
@@ -71,11 +73,9 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         spans_batch=rng.random() < 0.7,
     )
     if choice.schedule in ("single", "cluster"):
-        # The planner gives no program more than some dozens of tiles to add up in series.
-        while (
-            math.prod(sides) * samples * max(width, 32) * dtype.itemsize > 64 * tile.bytes
-            and max(sides) > 8
-        ):
+        # The planner gives a set that few programs share no more tiles to add up in series.
+        row = power_of_two(max(math.lcm(width * dtype.itemsize, VECTOR_BYTES), tile.line))
+        while math.prod(sides) * samples * row > UNBIASED_STEPS * tile.bytes and max(sides) > 8:
             sides[sides.index(max(sides))] //= 2
     trial = Trial(
         op,

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,9 @@ def choices(problem: Problem) -> Iterator[Choice]:
             if last:
                 yield Choice("single", dataclasses.replace(tile, access=8), prefetch=ahead)
     if 2**13 <= held <= 2**22:
-        for tile in tiles([(4, 2), (4, 4), (8, 4)], [32, 64, 128]):
+        group = problem.width * problem.itemsize
+        narrowed = [Tile(4, 4, group, access=math.gcd(group, 16))] * (last and problem.uneven)
+        for tile in tiles([(4, 2), (4, 4), (8, 4)], [32, 64, 128]) + narrowed:
             for programs in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16):
                 yield (clustered := resident.choice(tile, programs))
                 yield dataclasses.replace(clustered, spans_batch=True)
@@ -65,16 +68,14 @@ def choices(problem: Problem) -> Iterator[Choice]:
     for steps, ahead in itertools.product(all_steps, [0, 1]):
         for tile in tiles([(4, 4)], [64, 128]) + ([] if ahead else tiles([(4, 8)], [64])):
             yield Choice("two_stage", tile, steps, prefetch=ahead)
-        for tile, apply_steps in itertools.product(tiles([(4, 4)], [128]), [1, 2, 4]):
-            yield Choice(
-                "three_stage", tile, steps, tile, apply_steps, prefetch=ahead, columns=uneven
-            )
+        tile = tiles([(4, 4)], [128])[0]
+        for both in itertools.product([tile, dataclasses.replace(tile, access=8)], repeat=2):
+            staged = Choice("three_stage", both[0], steps, both[1], prefetch=ahead, columns=uneven)
+            yield staged
             if (odd or last) and problem.pooled:
-                yield Choice(
-                    "three_stage", tile, steps, tile, apply_steps, prefetch=ahead, columns=True
-                )
+                yield dataclasses.replace(staged, columns=True)
         if last and not uneven:
-            yield Choice("three_stage", Tile(4, 4), steps, Tile(4, 2, 512), 1, prefetch=ahead)
+            yield Choice("three_stage", Tile(4, 4), steps, Tile(4, 2, 512), prefetch=ahead)
     if total >= 2**25 and (problem.sample_bytes if last else problem.set_bytes) <= 2**24:
         for steps, ahead, lag in itertools.product([1, 2, 4], [0, 2], [2**21, 2**22 + 2**21]):
             for tile in tiles([(4, 4)] if ahead or last else [(4, 4), (4, 8)], [128]):

@@ -30,7 +30,6 @@ class Choice:
     tile: Tile
     steps: int = 1  # tiles per job, unless jobs hold whole sets
     apply_tile: Tile | None = None  # three_stage: apply may cut the tensor its own way
-    apply_steps: int = 1
     lag_bytes: int = 0  # pipelined: how far apply runs behind reduce
     prefetch: int = 0
     columns: bool = False  # three_stage: tile as if each channel, or place in a span, stood alone

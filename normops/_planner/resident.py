@@ -18,7 +18,17 @@ from .choice import (
     Choice,
 )
 from .problem import VECTOR_BYTES, Hardware, Problem
-from .tiling import LONG_TILE_SPAN, SHORT_TILE_SPAN, WARP, Tile, Tiling, ceil_div, fit, rows_to_join
+from .tiling import (
+    LONG_TILE_SPAN,
+    SHORT_TILE_SPAN,
+    WARP,
+    Tile,
+    Tiling,
+    ceil_div,
+    fit,
+    is_ragged,
+    rows_to_join,
+)
 
 IN_FLIGHT = 48 * KIB  # of one tensor: enough for a lone program to keep its multiprocessor fed
 MIN_COPY = 8  # of an asynchronous copy
@@ -27,6 +37,9 @@ REGISTERS_MAX = 16 * KIB  # less than this is quicker in registers
 SMALL_JOB = 32 * KIB  # enough of these run together to hide each other's barriers
 MEDIUM_JOB = 64 * KIB  # three of these still do
 BUSY_SHARE = 0.48  # of the multiprocessors: with fewer programs, larger jobs are too slow
+# A cluster's programs must share a GPC, of 16 or 18 multiprocessors. Clusters of up to six pack
+# well, and so do two of eight. A wider one has a GPC to itself.
+WELL_PACKED, HALF_GPC, GPC_MULTIPROCESSORS = 6, 8, 18
 
 
 def held_bytes(problem: Problem, tiling: Tiling) -> int:
@@ -62,35 +75,53 @@ def choice(tile: Tile, programs: int) -> Choice:
 
 CLUSTER_JOB = 24 * KIB  # unless there are programs to spare, more of them cost little
 SPARE_PROGRAMS_PER_SM = 4
+LONE_JOB = 40 * KIB  # up to this, a cluster's barrier costs more than it saves
+# A wide cluster waits as long for its place as if its jobs were this much larger. Jobs of one tile
+# take no shared memory, and so more of them find a place.
+WIDE_CLUSTER_COST, WIDE_IN_REGISTERS = 1.5, 12
 WIDE_GROUP = 16  # backward keeps sums for each of its channels, which compete with the tile
 WORTH_SHORTER_SPANS = 0.85  # of a job's bytes: shorter runs read a little more slowly
 
 
 def channels_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
     """The fewest programs whose jobs are small."""
-    in_registers = problem.set_bytes <= REGISTERS_MAX
-    if in_registers or problem.width > MAX_WIDTH or not is_possible(problem, hardware):
+    if problem.width > MAX_WIDTH or not is_possible(problem, hardware):
         return None
     if problem.backward and problem.width > WIDE_GROUP:
         tile = replace(tile, vectors=2)
     if problem.pooled:
         tile = _with_less_padding(problem, hardware, tile)
     tilings = [fit(problem, tile, 1, count) for count in range(1, hardware.cluster + 1)]
+    if _suits_registers(problem, tilings[0]):
+        return None
     whole = held_bytes(problem, tilings[0])
+    if whole <= LONE_JOB:
+        return choice(tile, 1)
     small_jobs = problem.known_samples * tilings[0].blocks * whole // SMALL_JOB
     spare = (
         problem.batch_is_known and small_jobs >= SPARE_PROGRAMS_PER_SM * hardware.multiprocessors
     )
-    wanted = SMALL_JOB if spare or whole <= SMALL_JOB else CLUSTER_JOB
-    best = min(tilings, key=lambda each: max(held_bytes(problem, each), wanted))
-    held, programs = held_bytes(problem, best), problem.known_samples * best.jobs
-    # Two jobs must fit a multiprocessor, so that one loads while the other stores.
-    limit = max(room(problem, best, hardware) // 2, MEDIUM_JOB)
-    if programs < BUSY_SHARE * hardware.multiprocessors:
-        limit = SMALL_JOB
-    if held > limit:
-        return None
-    return choice(tile, tilings.index(best) + 1)
+
+    def fits(tiling: Tiling) -> bool:
+        # Two jobs must fit a multiprocessor, so that one loads while the other stores.
+        limit = max(room(problem, tiling, hardware) // 2, MEDIUM_JOB)
+        busy = problem.known_samples * tiling.jobs >= BUSY_SHARE * hardware.multiprocessors
+        return held_bytes(problem, tiling) <= (limit if busy else SMALL_JOB)
+
+    def cost(tiling: Tiling) -> float:
+        size = max(held_bytes(problem, tiling), SMALL_JOB if spare else CLUSTER_JOB)
+        wide = tiling.parts > (HALF_GPC if tiling.steps > 1 else WIDE_IN_REGISTERS)
+        return size * (WIDE_CLUSTER_COST if wide else 1)
+
+    best = min(filter(fits, tilings), key=cost, default=None)
+    return choice(tile, tilings.index(best) + 1) if best else None
+
+
+def _suits_registers(problem: Problem, whole: Tiling) -> bool:
+    """A small group's padding and dy can crowd them, but windows and short spans copy slowly."""
+    crowded = problem.width > 1 and held_bytes(problem, whole) > REGISTERS_MAX
+    slow = is_ragged(problem, whole.vector) or whole.span * problem.itemsize < MIN_LINE
+    return problem.set_bytes <= REGISTERS_MAX and (slow or not crowded)
 
 
 def _with_less_padding(problem: Problem, hardware: Hardware, tile: Tile) -> Tile:
@@ -111,12 +142,11 @@ FILL_SHARE = 0.8  # of the multiprocessors, which clusters cannot all reach
 MIN_JOB_ANY_BATCH = 24 * KIB
 # Short rows that end inside a sector make few blocks, which share sectors. Joined rows do better.
 SECTOR, SHORT_ROW, SPLIT_SECTORS_MAX = 32, 256, 3 * MIB
-# A cluster's programs must share a GPC, of 16 or 18 multiprocessors. Clusters of up to six pack
-# well, and so do two of eight. A wider one has a GPC to itself.
-WELL_PACKED, HALF_GPC, GPC_MULTIPROCESSORS = 6, 8, 18
 # Uneven groups waste lanes, which columns do not. With several in a tile, their sums are slow too.
 MAX_UNEVEN_PROGRAMS, MAX_UNEVEN_JOB, FULL_LINE = 3, 96 * KIB, 0.9
 MAX_LONE_GROUP_JOB = 40 * KIB
+# Narrow accesses lose once the GPU is full, the sooner the narrower they are.
+MIN_ACCESS, NARROWED_ROWS = 4, 256  # rows for each byte of an access
 SEVERAL_WAVES = 32 * MIB  # of jobs, which then must be small enough to overlap each other
 MAX_LONG_LINE_PROGRAMS = 4
 
@@ -129,6 +159,8 @@ def channels_last(problem: Problem, hardware: Hardware) -> Choice | None:
         return None
     tile = _tile_last(problem)
     whole = fit(problem, tile, 1, 1)
+    if whole.block_groups > 1 and (narrowed := _narrowed(problem, hardware)):
+        return narrowed
     held, clusters = held_bytes(problem, whole), problem.known_samples * whole.blocks
     padded = problem.uneven and problem.width * whole.block_groups < FULL_LINE * whole.channels
     if held <= REGISTERS_MAX or (padded and problem.backward and problem.known_bytes > NARROW_MAX):
@@ -191,6 +223,22 @@ def _lone_group(problem: Problem, hardware: Hardware, tile: Tile, whole: Tiling)
     if _programs(problem, whole, largest) > hardware.cluster:
         return None
     return choice(tile, min(_programs(problem, whole, wanted), hardware.cluster))
+
+
+def _narrowed(problem: Problem, hardware: Hardware) -> Choice | None:
+    """With accesses on which it ends, an uneven group has a tile to itself, and sums cheaply."""
+    group = problem.width * problem.itemsize
+    access = math.gcd(group, VECTOR_BYTES)
+    if not MIN_ACCESS <= access < VECTOR_BYTES < group or problem.residual:
+        return None
+    tile = replace(STREAMING, line=group, access=access)
+    whole = fit(problem, tile, 1, 1)
+    programs = ceil_div(whole.steps, 2 if access >= MIN_COPY else 1)
+    jobs = problem.known_samples * whole.blocks * programs
+    small = problem.rows <= NARROWED_ROWS * access and jobs <= 2 * hardware.multiprocessors
+    # In fp32 the gain is too small to pay for a cluster as well.
+    shares = small and problem.itemsize == 2 and programs <= hardware.cluster
+    return choice(tile, programs) if whole.block_groups == 1 and (programs == 1 or shares) else None
 
 
 def _overlapping(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:

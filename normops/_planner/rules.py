@@ -23,7 +23,7 @@ from .choice import (
     Choice,
 )
 from .problem import VECTOR_BYTES, Hardware, Problem
-from .tiling import Tile, ceil_div, power_of_two, rows_to_join
+from .tiling import SHORT_TILE_SPAN, Tile, ceil_div, power_of_two, rows_to_join
 
 WARP_BYTES = 2 * KIB  # what a warp holds with four vectors a thread
 # Up to this size, larger clusters cost less than a launch for `batch_sum`. One sample's stay as
@@ -60,9 +60,7 @@ def _first_rule(problem: Problem, hardware: Hardware) -> Choice:
     return (
         resident.channels_first(problem, hardware, tile)
         or _single_first(problem, hardware)
-        or _pipelined_first(problem, hardware, tile)
-        or _two_stage_first(problem, tile)
-        or Choice("three_stage", tile, _steps_first(problem), tile)
+        or _twice_read_first(problem, hardware, tile)
     )
 
 
@@ -110,7 +108,9 @@ TWO_STAGE_LAST_MAX_ROWS = 8192  # these two keep the partials few enough for eve
 TWO_STAGE_LAST_MAX = 4 * MIB
 SMALL_APPLY_MAX = 16 * MIB  # it has few waves of programs
 MAX_STEPS = 128  # longer jobs leave the GPU idle at the end
-MAX_ROWS_PER_STEP = 2**18  # one program merges a set's partials, so their number needs a bound
+# On 16-bit values the rounding of forward's sums has a bias, which grows with a job's steps and
+# cancels between jobs. So only a set with the rows for many jobs gets long ones.
+UNBIASED_STEPS, ROWS_PER_STEP = 32, 4096
 
 
 def _single_last(problem: Problem, hardware: Hardware) -> Choice | None:
@@ -147,14 +147,16 @@ def _three_stage_last(problem: Problem, hardware: Hardware, columns: bool) -> Ch
     min_steps = 4 if columns or problem.pooled else 2
     if not problem.batch_is_known and (columns or problem.width == 1):  # groups' sums cost less
         min_steps = 6  # the batch is likely to be larger than the one sample that this may count on
-    steps = max(min(max(steps, min_steps), MAX_STEPS), problem.rows // MAX_ROWS_PER_STEP)
-    # In columns each channel looks its group up, which long rows would repeat too often.
-    one_step = problem.backward or (problem.pooled and problem.channels_last)
-    apply = (STREAMING, 1 if one_step else 2) if columns else (LONG_ROWS, 1)
-    narrow = problem.channels * problem.itemsize % HALF_VECTOR
-    if not columns and (narrow or problem.known_bytes < SMALL_APPLY_MAX):
-        apply = replace(LONG_ROWS, vectors=4), 1  # or too little would be in flight
-    return Choice("three_stage", STREAMING, steps, *apply, prefetch=PREFETCH, columns=columns)
+    steps = min(max(steps, min_steps), MAX_STEPS)
+    if not problem.backward:
+        steps = min(steps, max(UNBIASED_STEPS, problem.rows // ROWS_PER_STEP))
+    tile, apply = STREAMING, LONG_ROWS
+    if columns:  # each channel looks its group up, so a thread had better have few
+        apply = replace(STREAMING, access=HALF_VECTOR)
+        tile = apply if problem.backward else tile
+    elif problem.channels * problem.itemsize % HALF_VECTOR or problem.known_bytes < SMALL_APPLY_MAX:
+        apply = replace(LONG_ROWS, vectors=4)  # or too little would be in flight
+    return Choice("three_stage", tile, steps, apply, prefetch=PREFETCH, columns=columns)
 
 
 # Channels first
@@ -177,6 +179,7 @@ LAG_SHARES_OF_L2 = 24  # apply runs one such share behind, split between the ten
 TWO_STAGE_MAX = 4 * MIB  # few enough partials for every program to merge
 SHORT_JOBS_MAX = 8 * MIB  # longer sets get longer jobs, or their partials would be too many
 SET_BYTES_PER_STEP = 64 * MIB
+MANY_CHANNELS = 32  # of a group: they fill a tile, in place of lanes past the end of a short span
 # The tile of a program that has a set to itself.
 SIXTEEN_WARPS_MIN = 96 * KIB
 REGISTERS_MAX, REGISTERS_MAX_POOLED = 16 * KIB, 8 * KIB  # a smaller set stays in registers
@@ -263,10 +266,20 @@ def _odd_tile(problem: Problem, hardware: Hardware, work: int) -> Tile:
     return Tile(warps, vectors=4 if spans * length * problem.itemsize > short.bytes else 2)
 
 
+def _twice_read_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice:
+    if problem.width >= MANY_CHANNELS and problem.span * problem.itemsize < STREAMING.bytes:
+        tile = replace(tile, max_span=SHORT_TILE_SPAN)
+    return (
+        _pipelined_first(problem, hardware, tile)
+        or _two_stage_first(problem, tile)
+        or Choice("three_stage", tile, _steps_first(problem), tile)
+    )
+
+
 def _steps_first(problem: Problem) -> int:
     if problem.set_bytes <= SHORT_JOBS_MAX:
         return 2
-    return max(4, problem.set_bytes // SET_BYTES_PER_STEP)
+    return min(max(4, problem.set_bytes // SET_BYTES_PER_STEP), MAX_STEPS)
 
 
 def _pipelined_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:

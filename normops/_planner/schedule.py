@@ -45,7 +45,7 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
     elif name == "cluster" and tiling.parts > most_parts:
         name = "two_stage"  # the same steps, with the end of a launch for the barrier
     if name == "three_stage" and choice.apply_tile:
-        apply_tiling = fit(tiled, choice.apply_tile, choice.apply_steps)
+        apply_tiling = fit(tiled, choice.apply_tile)
     lag = _lag(problem, tiling, choice.lag_bytes) if name == "pipelined" else 0
     prefetch, resident = choice.prefetch if hardware.nvidia else 0, 0
     if name in ("single", "cluster") and choice.resident:

@@ -80,13 +80,33 @@ def test_joined_rows(shape, fusion, training):
 
 
 @pytest.mark.parametrize("fusion", ["shift", "bit mask"])
-@pytest.mark.parametrize("schedule", ["registers", "cluster", "three_stage"])
+@pytest.mark.parametrize("schedule", ["registers", "cluster", "three_stage", "columns"])
 def test_half_vectors(schedule, fusion):
     """A bit mask needs whole vectors, whatever the tile asks for."""
     choice = SCHEDULES[schedule]
     choice = dataclasses.replace(choice, tile=dataclasses.replace(choice.tile, access=8))
     trial = Trial("group", (2, 32, 9, 11), 4, BF16, "last", route="functional", choice=choice)
     dataclasses.replace(trial, **FUSIONS[fusion]).check(DEVICE)
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize(("width", "access"), [(10, 4), (20, 8), (30, 4)])
+def test_a_tile_of_one_uneven_group(width, access, activation):
+    tile = Tile(warps=4, vectors=4, line=2 * width, access=access)
+    choice = Choice("cluster", tile, prefetch=2, cluster=2, resident=True, spans_batch=True)
+    Trial(
+        "group", (2, 4 * width, 15, 21), 4, BF16, "last", route="functional",
+        activation=activation, choice=choice,
+    ).check(DEVICE)  # fmt: skip
+
+
+def test_a_long_merge_loses_no_bits():
+    """Each value of the plane is a partial. Being equal, they all round the same way."""
+    choice = Choice("three_stage", Tile(warps=16, vectors=8, line=2**14), columns=True)
+    trial = Trial("batch", (2, 1, 512, 512), parameters="bias", input_gradient=False, choice=choice)
+    dy = torch.full(trial.shape, 0.1, device=DEVICE)
+    dbias, exact = trial.check(DEVICE, dy=dy)["dbias"], dy.double().sum()
+    assert_accurate("dbias", dbias, exact, exact)
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])

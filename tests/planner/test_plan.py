@@ -93,10 +93,10 @@ def test_snapshots():
 group 2 1280 64 first: single 64x(1,64,64)
 group 2 1280 64 last: single 64x(64,64,1)
 group 16 320 4096 first: cluster 2560x(1,2,2048)
-group 16 320 4096 last: reduce 880x(64,64,1), merge 512x(1,1,1), apply 2560x(64,64,1)
+group 16 320 4096 last: reduce 880x(64,64,1), merge 512x(1,1,1), apply 5120x(64,64,1)
 group 1 128 1048576 first: pipelined 17056x(1,1,4096)
 group 1 128 1048576 last: reduce 396x(64,64,1), merge 32x(1,1,1), apply 65536x(16,128,1)
-batch 256 512 49 first: reduce 392x(64,64,1), merge 512x(1,1,1), apply 784x(64,64,1)
+batch 256 512 49 first: reduce 392x(64,64,1), merge 512x(1,1,1), apply 1568x(64,64,1)
 batch 256 512 49 last: cluster 96x(128,32,1)
 batch 256 256 3136 first: cluster 4096x(16,1,256)
 batch 256 256 3136 last: reduce 524x(64,64,1), merge 256x(1,1,1), apply 100352x(8,256,1)
@@ -165,10 +165,36 @@ def test_few_odd_planes_are_not_left_to_a_few_long_loops(op, backward):
         assert schedule(problem, H200).tiling.steps <= 6, side
 
 
+@seeded
+@given(problems(), st.sampled_from(DEVICES))
+@example(describe("batch", 1024, 1, 2**20, True), H200)
+@example(describe("batch", 8192, 32768, 1, True), H200)
+def test_no_job_adds_up_too_many_tiles_in_series(problem, hardware):
+    """Rounding errors grow with them. Forward's are biased, and cancel only between many jobs."""
+    tiling = schedule(problem, hardware).tiling
+    assert tiling.steps <= (128 if problem.backward or tiling.parts >= 8 else 32)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("width", [10, 20, 30])
+def test_small_uneven_groups_get_a_tile_each(width, backward):
+    for side in (8, 16, 32):
+        chosen = schedule(describe("group", 1, 32 * width, side**2, True, 32, 2, backward), H200)
+        assert chosen.name in ("single", "cluster")
+        assert chosen.tiling.block_groups == 1
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_wide_groups_short_spans_fill_their_tiles(backward):
+    for span in range(1028, 2048, 4):
+        tiling = schedule(describe("group", 128, 320, span, False, 1, 4, backward), H200).tiling
+        assert tiling.span * tiling.span_steps * tiling.span_chunks <= 1.5 * span
+
+
 @pytest.mark.parametrize("channels", [3, 18, 72, 116])
 def test_batch_norm_joins_rows_into_whole_vectors(channels):
     chosen = schedule(describe("batch", 64, channels, 128 * 128, True), H200)
-    assert chosen.tiling.vector == chosen.apply_tiling.vector == 8
+    assert (chosen.tiling.vector, chosen.apply_tiling.vector) == (8, 4)
     assert chosen.problem.channels % chosen.tiling.channels == 0
     assert chosen.problem.groups == channels
 
