@@ -142,11 +142,12 @@ def _two_stage_last(problem: Problem) -> Choice | None:
 def _three_stage_last(problem: Problem, hardware: Hardware, columns: bool) -> Choice:
     # A job ends in costly sums across threads, so jobs are as long as still fills the GPU once.
     programs_per_sm = 4 if problem.pooled and not problem.backward else 3
-    programs = programs_per_sm * hardware.multiprocessors
-    steps = ceil_div(problem.known_bytes, STREAMING.bytes * programs)
-    min_steps = 4 if columns or problem.pooled else 2
-    if not problem.batch_is_known and (columns or problem.width == 1):  # groups' sums cost less
-        min_steps = 6  # the batch is likely to be larger than the one sample that this may count on
+    tiles = ceil_div(problem.known_bytes, STREAMING.bytes)
+    steps = ceil_div(tiles, programs_per_sm * hardware.multiprocessors)
+    if problem.batch_is_known:  # a few steps, once each multiprocessor has a job
+        min_steps = min(max(ceil_div(tiles, hardware.multiprocessors), 2), 4)
+    else:  # it is likely to be larger than the one sample that this may count on
+        min_steps = 6 if columns or problem.width == 1 else 2  # groups' sums cost less
     steps = min(max(steps, min_steps), MAX_STEPS)
     if not problem.backward:
         steps = min(steps, max(UNBIASED_STEPS, problem.rows // ROWS_PER_STEP))
