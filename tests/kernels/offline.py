@@ -26,7 +26,8 @@ from ..chips import CHIPS
 
 CASES = [
     Case("registers", "group", (2, 1280, 8, 8), torch.float16, 32),
-    Case("uneven", "group", (2, 320, 8, 8), torch.bfloat16, 32, layout="last"),
+    Case("uneven", "group", (2, 160, 8, 8), torch.bfloat16, 32, layout="last"),
+    Case("narrowed", "group", (1, 640, 32, 32), torch.bfloat16, 32, layout="last"),
     Case("ragged", "instance", (8, 512, 31999), torch.bfloat16),
     Case("short and ragged", "group", (64, 2048, 7, 7), torch.bfloat16, 32),
     Case("shared", "group", (2, 320, 64, 64), torch.float32, 32),
@@ -150,10 +151,10 @@ def check_top(ptx, shared):
         assert not re.search(rf"^\s+\w\S*\s+{top},", ptx, re.MULTILINE), top
 
 
-def check_accesses(config, kernel):
-    """Tiles move 16 bytes at a time, or 8 in channel rows, and never between threads."""
+def check_accesses(config, kernel, itemsize):
+    """Tiles move 16 bytes at a time, or 8 where the plan says so, and never between threads."""
     tile, wide = config.tile, r"ld\.global\S*\.v(4\.b32|2\.b64)|cp\.async\.cg"
-    if tile.channel_rows:
+    if tile.channel_rows or tile.vector * itemsize == 8:
         wide += r"|ld\.global\S*\.v2\.b32|cp\.async\S* .*, 0x8,"
     assert re.search(wide, kernel.asm["ptx"]), f"narrow: {config}"
     across = tile.samples * tile.groups if config.launch.stage == "short_sets" else tile.channels
@@ -191,7 +192,7 @@ def main(name, *files):
                 check_ordering(config, kernel.asm["ptx"])
                 check_top(kernel.asm["ptx"], launch.shared)
                 if not files and stage not in ("merge", "batch_sum"):
-                    check_accesses(config, kernel)
+                    check_accesses(config, kernel, case.dtype.itemsize)
 
 
 if __name__ == "__main__":
