@@ -7,10 +7,11 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import normops
 from normops._activations import ACTIVATIONS
-from tools import extended, stress
+from tools import extended, reference, stress
 from tools.memory import arrange
-from tools.trial import SLOPE, Trial, assert_accurate, forced
+from tools.trial import SLOPE, ULPS, Trial, assert_accurate, forced
 
 from .common import DEVICE, ON_GPU, SCHEDULES, enabled, layer, output_of, randn, usage
 
@@ -92,6 +93,22 @@ def test_a_wrong_overflow_is_caught(ours, exact):
     ours, exact = torch.tensor(ours, dtype=torch.float16), torch.tensor(exact, dtype=torch.float64)
     with pytest.raises(AssertionError, match="off by"):
         assert_accurate("y", ours, exact, exact)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("op", ["batch", "instance"])
+def test_the_gradient_of_a_sum_cancels(op, dtype, layout):
+    """dx is a difference of two equal terms, so their last place is the measure of its error."""
+    trial = Trial(op, (3, 8, 1, 1070), dtype=dtype, layout=layout, route="functional")
+    t = trial.inputs(DEVICE)
+    x = t["x"].requires_grad_()
+    with enabled():
+        (dx,) = torch.autograd.grad(trial.call(normops.functional, t).sum(), x)
+    assert usage() == {op: (1, 1, {})}
+    terms = t["weight"].abs().max() / reference.as_sets(op, x.double(), None).std(2).min()
+    eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    assert dx.abs().max() <= ULPS * eps * terms
 
 
 def test_an_expanded_gradient_spares_the_kinks():

@@ -98,6 +98,10 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         choice=choice if rng.random() < 0.6 and not many else None,
         seed=rng.getrandbits(31),
     )
+    in_a_set = math.prod(sides) * {"group": width, "batch": samples}.get(op, 1)
+    if trial.dy_layout == "expanded" and in_a_set == sides[-1] and not over_channels:
+        # dy would be constant over each set, and dx zero, which has no last place to judge by.
+        trial = dataclasses.replace(trial, dy_layout=None)
     return _with_general_form(trial, rng) if fused else trial
 
 
