@@ -23,7 +23,7 @@ from .choice import (
     Choice,
 )
 from .problem import VECTOR_BYTES, Hardware, Problem
-from .tiling import SHORT_TILE_SPAN, Tile, ceil_div, power_of_two, rows_to_join
+from .tiling import SHORT_TILE_SPAN, Tile, ceil_div, fit, power_of_two, rows_to_join
 
 WARP_BYTES = 2 * KIB  # what a warp holds with four vectors a thread
 # Up to this size, larger clusters cost less than a launch for `batch_sum`. One sample's stay as
@@ -52,9 +52,10 @@ def _first_rule(problem: Problem, hardware: Hardware) -> Choice:
             or _two_stage_last(problem)
             or _three_stage_last(problem, hardware, columns=problem.uneven or joins)
         )
-    if _has_short_planes(problem):
-        return _three_stage_last(problem, hardware, columns=True)
     tile = replace(STREAMING, window=_window(problem))
+    if _has_short_planes(problem):
+        few = _few_short_planes(problem, hardware, tile)
+        return few or _three_stage_last(problem, hardware, columns=True)
     if not problem.reduces:
         return Choice("three_stage", tile)
     return (
@@ -168,6 +169,7 @@ WINDOW_MIN_SPAN_POOLED = 128
 NEVER = 2**30
 # BatchNorm's planes below these sizes waste most of a tile, so they are reduced as columns.
 SHORT_PLANE, SHORT_ODD_PLANE, SHORT_PLANE_MIN_ROWS = 64, KIB, 128
+FEW_PARTIALS_PER_SM = 7  # each costs a sum across threads
 # A set for one program: small enough to be quick, or larger if there are sets to keep the GPU busy.
 SINGLE_MAX_FEW_SETS = 32 * KIB
 SINGLE_MAX = 128 * KIB
@@ -209,6 +211,18 @@ def _window(problem: Problem) -> int:
 def _has_short_planes(problem: Problem) -> bool:
     short = problem.span * problem.itemsize < (SHORT_ODD_PLANE if _is_odd(problem) else SHORT_PLANE)
     return short and problem.pooled and problem.rows >= SHORT_PLANE_MIN_ROWS
+
+
+def _few_short_planes(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
+    """A small tensor loses less to padding than to three launches. Each program has one tile."""
+    if not (problem.reduces and resident.is_possible(problem, hardware)):
+        return None
+    tile = replace(tile, line=resident.SECTOR)
+    programs = fit(problem, tile, 1, 1).steps
+    few = problem.groups * programs <= FEW_PARTIALS_PER_SM * hardware.multiprocessors
+    if few and programs <= hardware.cluster and problem.span * problem.itemsize >= HALF_VECTOR:
+        return resident.choice(tile, programs)
+    return None
 
 
 def _exceeds_l2(problem: Problem, hardware: Hardware) -> bool:

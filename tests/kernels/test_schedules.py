@@ -100,6 +100,12 @@ def test_a_tile_of_one_uneven_group(width, access, activation):
     ).check(DEVICE)  # fmt: skip
 
 
+@pytest.mark.parametrize("plane", [(2, 2), (3, 3), (6, 4)])
+def test_a_tall_tile_of_short_planes(plane):
+    choice = Choice("cluster", Tile(warps=4, vectors=4, line=32, window=128), cluster=3)
+    Trial("batch", (300, 5, *plane), dtype=F16, choice=choice).check(DEVICE)
+
+
 def test_a_long_merge_loses_no_bits():
     """Each value of the plane is a partial. Being equal, they all round the same way."""
     choice = Choice("three_stage", Tile(warps=16, vectors=8, line=2**14), columns=True)

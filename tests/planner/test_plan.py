@@ -165,6 +165,14 @@ def test_few_odd_planes_are_not_left_to_a_few_long_loops(op, backward):
         assert schedule(problem, H200).tiling.steps <= 6, side
 
 
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("itemsize", [2, 4])
+def test_a_small_batch_norm_of_short_planes_is_one_launch(itemsize, backward):
+    for side in range(2, 8):
+        problem = describe("batch", 128, 64, side * side, False, 1, itemsize, backward)
+        assert len(launches_of(problem).launches) == 1, side
+
+
 @seeded
 @given(problems(), st.sampled_from(DEVICES))
 @example(describe("batch", 1024, 1, 2**20, True), H200)
