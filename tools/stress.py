@@ -73,7 +73,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         spans_batch=rng.random() < 0.7,
     )
     if choice.schedule in ("single", "cluster"):
-        # The planner gives a set that few programs share no more tiles to add up in series.
+        # The planner's forward adds up no more tiles in series, where few programs share a set.
         row = power_of_two(max(math.lcm(width * dtype.itemsize, VECTOR_BYTES), tile.line))
         while math.prod(sides) * samples * row > UNBIASED_STEPS * tile.bytes and max(sides) > 8:
             sides[sides.index(max(sides))] //= 2
