@@ -91,13 +91,13 @@ def channels_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice |
         tile = replace(tile, vectors=2)
     if problem.pooled:
         tile = _with_less_padding(problem, hardware, tile)
-    tilings = [fit(problem, tile, 1, count) for count in range(1, hardware.cluster + 1)]
-    if _suits_registers(problem, tilings[0]):
+    whole = fit(problem, tile, 1, 1)
+    if _suits_registers(problem, whole):
         return None
-    whole = held_bytes(problem, tilings[0])
-    if whole <= LONE_JOB:
+    held = held_bytes(problem, whole)
+    if held <= LONE_JOB:
         return choice(tile, 1)
-    small_jobs = problem.known_samples * tilings[0].blocks * whole // SMALL_JOB
+    small_jobs = problem.known_samples * whole.blocks * held // SMALL_JOB
     spare = (
         problem.batch_is_known and small_jobs >= SPARE_PROGRAMS_PER_SM * hardware.multiprocessors
     )
@@ -113,6 +113,7 @@ def channels_first(problem: Problem, hardware: Hardware, tile: Tile) -> Choice |
         wide = tiling.parts > (HALF_GPC if tiling.steps > 1 else WIDE_IN_REGISTERS)
         return size * (WIDE_CLUSTER_COST if wide else 1)
 
+    tilings = [whole, *(fit(problem, tile, 1, count) for count in range(2, hardware.cluster + 1))]
     best = min(filter(fits, tilings), key=cost, default=None)
     return choice(tile, tilings.index(best) + 1) if best else None
 
