@@ -46,8 +46,8 @@ def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> di
     t = {name: v.detach().cpu().numpy().astype(np.longdouble) for name, v in tensors.items()}
     samples, channels = trial.shape[:2]
     x, dy = (t[name].reshape(samples, channels, -1) for name in ("x", "dy"))
-    if "shift" in t:  # rounded, as it is in stock
-        x = (x + t["shift"].reshape(-1, channels, 1)).astype(np.float64).astype(np.longdouble)
+    if "shift" in t:
+        x = x + t["shift"].reshape(-1, channels, 1)
 
     def mean(values: Any) -> Any:
         if trial.op in ("channel", "rms"):

@@ -104,6 +104,7 @@ class MathConfig:
     pooled: bool = False  # statistics span the batch, so parameter gradients need no `batch_sum`
     per_sample: bool = False  # weight and bias are (N, C)
     shift_per_sample: bool = False
+    exact_shift: bool = False  # x + shift is not rounded before it is centred
     packed: bool = False  # `mean` is a stack of statistics that ends with rstd
     split_mean: bool = False  # in that stack, the mean is followed by its rounding error
     correct_mean: bool = False  # backward measures the saved mean's rounding error instead

@@ -83,8 +83,8 @@ def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     mean, params = tile_params
     scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
     if cfg.math.correct_mean:  # it is summed by itself, so lanes not loaded must stay zero
-        x = shift_tile(tiles[0], params.shift, ptr, size, job, step, cfg)
-        centred = centre_tile(x, mean, size, job, step, cfg)
+        x, rest = shift_tile(tiles[0], params.shift, mean, ptr, size, job, step, cfg)
+        centred = centre_tile(x, rest, size, job, step, cfg)
     else:
         centred = deviations(tiles[0], mean, params.shift, ptr, size, job, step, cfg)
     dz, third = upcast_tile(tiles[1], cfg), centred

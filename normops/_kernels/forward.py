@@ -77,8 +77,9 @@ def magnitude(rstd, cfg: tl.constexpr):
 def fold_affine(affine, rstd, mean_lo, ptr, cfg: tl.constexpr):
     """The scale and bias in z = (x - mean) · scale + bias, shaped to broadcast to a tile."""
     weight, bias = affine
-    # 16-bit output would not show `mean_lo`, but backward's sums do, and must have forward's kinks.
-    precise: tl.constexpr = ptr.x.dtype.element_ty.primitive_bitwidth > 16
+    # 16-bit output shows `mean_lo` only where an exact shift puts a flat set between two floats.
+    # Backward's sums do show it, and must have forward's kinks.
+    precise: tl.constexpr = ptr.x.dtype.element_ty.primitive_bitwidth > 16 or cfg.math.exact_shift
     summed: tl.constexpr = cfg.math.activation is not None or cfg.math.backward
     if cfg.math.source == "input" and (precise or (cfg.math.split_mean and summed)):
         bias -= mean_lo * rstd * weight
@@ -124,8 +125,8 @@ def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
 @triton.jit
 def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     shift, pivot = given
-    x = shift_tile(tiles[0], shift, ptr, size, job, step, cfg)
-    deviation = zero_edges(centre_tile(x, pivot, size, job, step, cfg), size, job, step, cfg)
+    x, rest = shift_tile(tiles[0], shift, pivot, ptr, size, job, step, cfg)
+    deviation = zero_edges(centre_tile(x, rest, size, job, step, cfg), size, job, step, cfg)
     return sums[0] + thread_sum(deviation, cfg), sums[1] + thread_sum(deviation * deviation, cfg)
 
 
@@ -142,7 +143,7 @@ def moments(count, pivot, linear, square, cfg: tl.constexpr):
 @triton.jit
 def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     # The pivot is the first tile's mean: unlike a single value, no outlier takes it far away.
-    x = shift_tile(tiles[0], params.shift, ptr, size, job, 0, cfg)
+    x, _ = shift_tile(tiles[0], params.shift, 0.0, ptr, size, job, 0, cfg)
     total = sum_by_set(thread_sum(zero_edges(x, size, job, 0, cfg), cfg), size, cfg)
     pivot = prevent_fma(
         total / tl.maximum(count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg), 1.0)

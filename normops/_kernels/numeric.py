@@ -108,6 +108,14 @@ def fast_divmod(value, divisor, reciprocal):
 
 
 @triton.jit
+def two_sum(first, second):
+    """Knuth's: the rounded sum, and exactly what the rounding lost."""
+    total = first + second
+    share = total - first
+    return total, (first - (total - share)) + (second - share)
+
+
+@triton.jit
 def add_compensated(total, lost, value):
     """Kahan's sum, whose error does not grow with the number of values. An inf stays an inf."""
     value += lost

@@ -106,8 +106,15 @@ def load_tile(pointer, sets, cfg: tl.constexpr):
 
 @triton.jit
 def load_x(params, ptr, sets, cfg: tl.constexpr):
-    x = load_tile(ptr.x, sets, cfg)
-    return x if ptr.shift is None else tl.where(sets.mask, x + params.shift, 0.0)
+    """x + shift, and by how much it was rounded up."""
+    x, excess = load_tile(ptr.x, sets, cfg), 0.0
+    if ptr.shift is not None:
+        total = x + params.shift
+        if cfg.math.exact_shift:
+            # Cheaper than `two_sum`. Where the shift is the larger, it leaves some of the rounding.
+            excess = (total - x) - params.shift
+        x = tl.where(sets.mask, total, 0.0)
+    return x, excess
 
 
 @triton.jit
@@ -171,10 +178,11 @@ def before_activation(standard, params, ptr, sets, cfg: tl.constexpr):
 @triton.jit
 def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     """Forward for one tile. Returns its sets' terms for the running statistics."""
-    x, count = load_x(params, ptr, sets, cfg), set_size(size, cfg)
+    x, excess = load_x(params, ptr, sets, cfg)
+    count = set_size(size, cfg)
     if cfg.math.form == "centred":
         pivot = prevent_fma(sum_by_set(x, cfg) / count)
-        deviation = tl.where(sets.mask, x - per_lane(pivot, cfg), 0.0)
+        deviation = tl.where(sets.mask, x - per_lane(pivot, cfg) - excess, 0.0)
         linear, square = sum_by_set(deviation, cfg), sum_by_set(deviation * deviation, cfg)
     else:
         square = sum_by_set(x * x, cfg)
@@ -184,7 +192,7 @@ def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     forward.save_statistics(coeffs, sets.has_group, ptr, sets, cfg)
     mean, rstd, mean_lo = coeffs
     if cfg.math.form == "centred":
-        x = x - per_lane(mean, cfg) - per_lane(mean_lo, cfg)
+        x = deviation - per_lane(mean - pivot + mean_lo, cfg)
     z = before_activation(x * per_lane(forward.magnitude(rstd, cfg), cfg), params, ptr, sets, cfg)
     if ptr.signs is not None:
         store_signs(z, ptr, sets.origin, sets.offsets, sets.mask, cfg)
@@ -197,10 +205,11 @@ def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
 @triton.jit
 def differentiate(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     """Backward for one tile. Returns each value's terms for dbias and dweight."""
-    centred, dz = load_x(params, ptr, sets, cfg), load_tile(ptr.dy, sets, cfg)
+    centred, excess = load_x(params, ptr, sets, cfg)
+    dz = load_tile(ptr.dy, sets, cfg)
     mean, rstd, mean_lo = backward.load_statistics(ptr, size, sets, scalars, cfg)
     if cfg.math.form == "centred":
-        centred = tl.where(sets.mask, centred - per_lane(mean, cfg), 0.0)
+        centred = tl.where(sets.mask, centred - per_lane(mean, cfg) - excess, 0.0)
         if cfg.math.correct_mean:
             mean_lo = backward.mean_error(sum_by_set(centred, cfg), mean, rstd, ptr, size, cfg)
         centred -= per_lane(mean_lo, cfg)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .numeric import downcast, fast_divmod, load_vector, upcast, upcast_tile
+from .numeric import downcast, fast_divmod, load_vector, two_sum, upcast, upcast_tile
 
 
 class Job(NamedTuple):
@@ -298,24 +298,26 @@ def centre_tile(tile, centre, size, job, step, cfg: tl.constexpr):
 
 
 @triton.jit
-def shift_tile(tile, shift, ptr, size, job, step, cfg: tl.constexpr):
-    """A tile of x as the norm sees it. Lanes not loaded stay zero."""
+def shift_tile(tile, shift, centre, ptr, size, job, step, cfg: tl.constexpr):
+    """x + shift - centre, as a tile and what is still to subtract. Lanes not loaded stay zero."""
     tile = upcast_tile(tile, cfg)
     if ptr.shift is not None:
         if cfg.tile.channel_rows:
             shift = load_by_row(ptr.shift, 0.0, size, job, step, cfg)
-        tile = centre_tile(tile, -shift, size, job, step, cfg)
-    return tile
+        first = -shift
+        if cfg.math.exact_shift:
+            first, centre = two_sum(centre, first)
+        tile = centre_tile(tile, first, size, job, step, cfg)
+    return tile, centre
 
 
 @triton.jit
 def deviations(tile, mean, shift, ptr, size, job, step, cfg: tl.constexpr):
     """From the mean. Where that was not taken from x + shift, their sum need not be rounded."""
     if cfg.math.source == "running":
-        tile = shift_tile(upcast_tile(tile, cfg) - mean, shift, ptr, size, job, step, cfg)
-    else:
-        tile = shift_tile(tile, shift, ptr, size, job, step, cfg) - mean
-    return tile
+        tile, mean = upcast_tile(tile, cfg) - mean, 0.0
+    tile, rest = shift_tile(tile, shift, mean, ptr, size, job, step, cfg)
+    return tile - rest
 
 
 @triton.jit

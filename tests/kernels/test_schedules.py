@@ -124,13 +124,53 @@ def test_shift_by_sample_and_over_channels(layout):
     Trial("rms", (3, 6, 5, 9), shift="shared", **common).check(DEVICE)
 
 
-def test_a_shift_is_not_rounded_to_a_large_frozen_mean():
+def assert_shift_is_not_rounded(trial, **replaced):
     """Stock rounds it, and so is no yardstick."""
-    trial = Trial("batch", (2, 4, 30, 40), route="functional", training=False, shift="shared")
-    trial = dataclasses.replace(trial, mean=1e4)
-    exact, ours = trial.exact_results(trial.inputs(DEVICE)), trial.check(DEVICE)
+    exact = trial.exact_results(trial.inputs(DEVICE) | replaced)
+    ours = trial.check(DEVICE, **replaced)
     for name in ("y", "dweight"):
         assert_accurate(name, ours[name], exact[name], exact[name], trial.scale(name))
+
+
+LARGE_MEAN = {"route": "functional", "shift": "shared", "mean": 1e4}
+
+
+def test_a_shift_is_not_rounded_to_a_large_frozen_mean():
+    assert_shift_is_not_rounded(Trial("batch", (2, 4, 30, 40), training=False, **LARGE_MEAN))
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("op", ["group", "channel"])
+def test_a_shift_is_not_rounded_to_the_mean_of_several_channels(op, schedule, layout):
+    groups = 2 if op == "group" else None
+    trial = Trial(
+        op, (2, 12, 5, 9), groups, layout=layout, choice=SCHEDULES[schedule], **LARGE_MEAN
+    )
+    assert_shift_is_not_rounded(trial)
+
+
+@pytest.mark.parametrize("schedule", ["two_stage", "short_sets"])
+def test_a_shift_that_cancels_a_large_mean(schedule):
+    trial = Trial("group", (2, 12, 5, 9), 2, choice=SCHEDULES[schedule], **LARGE_MEAN)
+    assert_shift_is_not_rounded(trial, shift=trial.inputs(DEVICE)["shift"] - trial.mean)
+
+
+@pytest.mark.parametrize("schedule", ["two_stage", "short_sets"])
+def test_constant_groups_with_a_shift_that_fp32_cannot_add(schedule):
+    trial = Trial("group", (2, 12, 5, 9), 2, F16, choice=SCHEDULES[schedule], **LARGE_MEAN)
+    tensors = trial.inputs(DEVICE)
+    x, shift = tensors["x"].fill_(30000), tensors["shift"].fill_(0.001)
+    assert_shift_is_not_rounded(trial, x=x, shift=shift)
+
+
+@pytest.mark.parametrize("schedule", ["two_stage", "short_sets"])
+@pytest.mark.parametrize("op", ["batch", "instance"])
+def test_constant_channels_with_a_shift_give_the_bias(op, schedule):
+    trial = Trial(op, (2, 12, 5, 9), choice=SCHEDULES[schedule], **LARGE_MEAN)
+    tensors = trial.inputs(DEVICE) | {"x": torch.full(trial.shape, 1000.1, device=DEVICE)}
+    y = trial.check(DEVICE, x=tensors["x"])["y"]
+    assert torch.equal(y, tensors["bias"][:, None, None].expand_as(y))
 
 
 @pytest.mark.parametrize("layout", ["offset", "video", "sliced"])
