@@ -53,9 +53,10 @@ def _first_rule(problem: Problem, hardware: Hardware) -> Choice:
             or _three_stage_last(problem, hardware, columns=problem.uneven or joins)
         )
     tile = replace(STREAMING, window=_window(problem))
-    if _has_short_planes(problem):
-        few = _few_short_planes(problem, hardware, tile)
-        return few or _three_stage_last(problem, hardware, columns=True)
+    if choice := _few_short_planes(problem, hardware, tile):
+        return choice
+    if _needs_columns(problem):
+        return _three_stage_last(problem, hardware, columns=True)
     if not problem.reduces:
         return Choice("three_stage", tile)
     return (
@@ -169,7 +170,8 @@ WINDOW_MIN_SPAN_POOLED = 128
 NEVER = 2**30
 # BatchNorm's planes below these sizes waste most of a tile, so they are reduced as columns.
 SHORT_PLANE, SHORT_ODD_PLANE, SHORT_PLANE_MIN_ROWS = 64, KIB, 128
-FEW_PARTIALS_PER_SM = 7  # each costs a sum across threads
+FEW_PARTIALS_PER_SM = 8  # each costs a sum across threads
+FEW_PLANES_PER_SM = 1024  # where a tile's rows are shorter than a vector, each wastes a sector
 # A set for one program: small enough to be quick, or larger if there are sets to keep the GPU busy.
 SINGLE_MAX_FEW_SETS = 32 * KIB
 SINGLE_MAX = 128 * KIB
@@ -208,21 +210,27 @@ def _window(problem: Problem) -> int:
     return WINDOW_MIN_SPAN_POOLED if problem.pooled else WINDOW_MIN_SPAN
 
 
-def _has_short_planes(problem: Problem) -> bool:
+def _needs_columns(problem: Problem) -> bool:
     short = problem.span * problem.itemsize < (SHORT_ODD_PLANE if _is_odd(problem) else SHORT_PLANE)
     return short and problem.pooled and problem.rows >= SHORT_PLANE_MIN_ROWS
 
 
 def _few_short_planes(problem: Problem, hardware: Hardware, tile: Tile) -> Choice | None:
-    """A small tensor loses less to padding than to three launches. Each program has one tile."""
-    if not (problem.reduces and resident.is_possible(problem, hardware)):
+    """A small BatchNorm takes as long as one program does, so each gets one tile, of few channels.
+    That loses less to padding than columns would to their three launches.
+    """
+    span_bytes = problem.span * problem.itemsize
+    short = span_bytes < STREAMING.line or _needs_columns(problem)
+    if not (short and problem.pooled and problem.reduces):
         return None
-    tile = replace(tile, line=resident.SECTOR)
-    programs = fit(problem, tile, 1, 1).steps
-    few = problem.groups * programs <= FEW_PARTIALS_PER_SM * hardware.multiprocessors
-    if few and programs <= hardware.cluster and problem.span * problem.itemsize >= HALF_VECTOR:
-        return resident.choice(tile, programs)
-    return None
+    sizes = [replace(tile, vectors=vectors, line=span_bytes) for vectors in (1, 2, tile.vectors)]
+    tile = min(sizes, key=lambda each: fit(problem, each, 1, 1).steps)
+    whole, multiprocessors = fit(problem, tile, 1, 1), hardware.multiprocessors
+    few = problem.groups * whole.steps <= FEW_PARTIALS_PER_SM * multiprocessors
+    if whole.channels * span_bytes < VECTOR_BYTES:
+        few &= problem.groups * problem.rows <= FEW_PLANES_PER_SM * multiprocessors
+    most = hardware.cluster if resident.is_possible(problem, hardware) else 1
+    return resident.choice(tile, whole.steps) if few and whole.steps <= most else None
 
 
 def _exceeds_l2(problem: Problem, hardware: Hardware) -> bool:

@@ -173,6 +173,16 @@ def test_a_small_batch_norm_of_short_planes_is_one_launch(itemsize, backward):
         assert len(launches_of(problem).launches) == 1, side
 
 
+@pytest.mark.parametrize("hardware", [H200, CHIPS["sm_80"]])
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_tiny_batch_norm_is_spread_over_programs_of_one_tile(hardware, backward):
+    for positions in range(2, 33):
+        problem = describe("batch", 64, 128, positions, False, backward=backward)
+        tiling = schedule(problem, hardware).tiling
+        assert tiling.steps == 1, positions
+        assert tiling.channels <= 8, positions
+
+
 @seeded
 @given(problems(), st.sampled_from(DEVICES))
 @example(describe("batch", 1024, 1, 2**20, True), H200)
