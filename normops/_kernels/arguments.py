@@ -105,6 +105,7 @@ class MathConfig:
     per_sample: bool = False  # weight and bias are (N, C)
     shift_per_sample: bool = False
     exact_shift: bool = False  # x + shift is not rounded before it is centred
+    lone_value: bool = False  # backward: each set is one value, which is its own mean
     packed: bool = False  # `mean` is a stack of statistics that ends with rstd
     split_mean: bool = False  # in that stack, the mean is followed by its rounding error
     correct_mean: bool = False  # backward measures the saved mean's rounding error instead

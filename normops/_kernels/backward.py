@@ -237,6 +237,12 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
 
 
 @triton.jit
+def zero_if_lone(dx, cfg: tl.constexpr):
+    """What is left of a lone value's dx is an FMA's rounding, times rstd."""
+    return dx * 0 if cfg.math.lone_value else dx
+
+
+@triton.jit
 def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     tile_params, slope, offset = given
     centred, dz, _, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
@@ -245,7 +251,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
         dx -= centred * slope + offset
     elif cfg.math.dresidual:  # there was no reduce to store it
         store_tile(ptr.dresidual, dz, size, job, step, cfg)
-    store_tile(ptr.out, dx, size, job, step, cfg)
+    store_tile(ptr.out, zero_if_lone(dx, cfg), size, job, step, cfg)
 
 
 @triton.jit

@@ -231,9 +231,7 @@ def differentiate(params, ptr, size, sets, scalars, cfg: tl.constexpr):
         sum_dz, sum_dz_xc = sum_by_set(weighted, cfg), sum_by_set(weighted * centred, cfg)
         slope, offset = backward.line(sum_dz, sum_dz_xc, rstd, set_size(size, cfg), cfg)
         dx = weighted * scale - (centred * per_lane(slope, cfg) + per_lane(offset, cfg))
-        if cfg.math.form == "centred" and cfg.tile.rows * cfg.tile.span == 1:
-            dx *= 0  # a lone value is its own mean; what is left is an FMA's rounding, times rstd
-        store_tile(ptr.out, dx, sets)
+        store_tile(ptr.out, backward.zero_if_lone(dx, cfg), sets)
     return thread_sum(dz, cfg), thread_sum(dz * standard, cfg)
 
 

@@ -189,6 +189,7 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
     if "dy" in spec.returns and not any(outputs):  # a gradient only passes through
         return "none", Launches((), 0, 0)
     problem, own_statistics = problem_of(spec), norm.source == "input"
+    set_values = problem.set_bytes // problem.itemsize
     mixes_channels = problem.width > 1 or problem.channel_rows
     config = MathConfig(
         backward=backward,
@@ -200,6 +201,7 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
         shift_per_sample=_shifts_per_sample(spec),
         # A lone channel's mean absorbs the rounding, and that keeps constant input exact.
         exact_shift=problem.shift and problem.centred and mixes_channels,
+        lone_value=backward and own_statistics and problem.centred and set_values == 1,
         packed=spec.statistics == "packed",
         split_mean=own_statistics and spec.statistics == "packed" and norm.form == "centred",
         correct_mean=own_statistics and spec.statistics == "rounded" and backward,

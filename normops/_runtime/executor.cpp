@@ -114,6 +114,13 @@ c10::OperatorHandle find_op(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(), overload);
 }
 
+// As in router.py.
+bool has_stray_stride(const Tensor& x) {
+  auto n = x.sizes();
+  bool has_one = n.size() == 3 && (n[0] == 1 || n[1] == 1 || n[2] == 1);
+  return has_one && x.strides() != c10::IntArrayRef({n[1] * n[2], n[2], 1});
+}
+
 IValue tuple_of(std::vector<IValue> items) { return c10::ivalue::Tuple::create(std::move(items)); }
 
 bool is_absent(const IValue& value) {
@@ -382,9 +389,10 @@ class Kernel : public c10::OperatorKernel {
 
  private:
   bool redirect(Stack& stack, size_t arguments) const {
-    const auto& input = stack[stack.size() - arguments].toTensor();
+    auto& input = stack[stack.size() - arguments].toTensor();
     auto [_, missing, max_rank] = route_.redirect[0];
     if (input.dim() > max_rank) return false;
+    if (has_stray_stride(input)) input = input.flatten().view(input.sizes());
     auto device = input.device();
     target_->callBoxed(stack);
     while (missing--) stack.emplace_back(allocate({0}, {1}, at::kByte, device));

@@ -132,6 +132,15 @@ class Override:
         _report.record(self._norm_of(args), self.direction, x, outcome, *copies)
 
 
+def _has_stray_stride(x: Tensor) -> bool:
+    """On a dimension of size 1. cuDNN resets it, and stock's own kernel keeps it, which at rank 3
+    can turn a later convolution to channels last.
+    """
+    shape = Tensor.size(x)
+    has_one = len(shape) == 3 and any(type(size) is int and size == 1 for size in shape)
+    return has_one and Tensor.stride(x) != (shape[1] * shape[2], shape[2], 1)
+
+
 class Redirect:
     """Serves `op` with `target`, which takes the same arguments, if the first has at most
     `max_rank` dimensions. Each result that `target` lacks is an empty tensor of bytes.
@@ -145,6 +154,8 @@ class Redirect:
         with _compat.no_torch_function():
             if Tensor.dim(args[0]) > self.max_rank:
                 return below(keyset, *args)
+            if _has_stray_stride(args[0]):
+                args = Tensor.view(Tensor.flatten(args[0]), Tensor.size(args[0])), *args[1:]
             results = self.function(*args)
             for _ in range(self.missing):
                 results += (Tensor.new_empty(args[0], 0, dtype=torch.uint8),)

@@ -167,6 +167,18 @@ def test_vendor_ops_are_redirected(name, grad):
     assert torch.backends.cudnn.enabled
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 9), (1, 1, 9), (3, 4, 1)])
+def test_the_redirect_resets_the_stride_of_a_dimension_of_size_one(shape):
+    x, weight = arrange(randn(*shape), "last").requires_grad_(), randn(shape[1])
+    expected = F.batch_norm(x, None, None, weight, weight, True)
+    with enabled():
+        y, *_ = torch.cudnn_batch_norm(x, weight, weight, None, None, True, 0.1, 1e-5)
+        (dx,) = torch.autograd.grad(y, x, x.sin())
+    torch.testing.assert_close((y, dx), (expected, *torch.autograd.grad(expected, x, x.sin())))
+    assert y.stride() == dx.stride() == torch.empty(shape).stride() != x.stride()
+    assert usage() == {"batch": (1, 1, {})}
+
+
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("forward_inside", [True, False])
 def test_backward_on_the_other_side_of_the_switch(op, forward_inside):

@@ -106,6 +106,13 @@ def test_a_tall_tile_of_short_planes(plane):
     Trial("batch", (300, 5, *plane), dtype=F16, choice=choice).check(DEVICE)
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("trial", [Trial("channel", (2, 1, 5, 9)), Trial("group", (9, 4), 4)])
+def test_a_set_of_one_value_has_no_gradient(trial, schedule):
+    trial = dataclasses.replace(trial, route="functional", choice=SCHEDULES[schedule])
+    assert not trial.check(DEVICE)["dx"].any()
+
+
 def test_a_long_merge_loses_no_bits():
     """Each value of the plane is a partial. Being equal, they all round the same way."""
     choice = Choice("three_stage", Tile(warps=16, vectors=8, line=2**14), columns=True)
