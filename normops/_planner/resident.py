@@ -59,6 +59,11 @@ def is_possible(problem: Problem, hardware: Hardware) -> bool:
     return hardware.cluster > 1 and problem.applies and problem.itemsize <= 4
 
 
+def most_programs(problem: Problem, hardware: Hardware) -> int:
+    """How many can share a set within one launch."""
+    return hardware.cluster if is_possible(problem, hardware) else 1
+
+
 def can_span_batch(problem: Problem, tiling: Tiling, hardware: Hardware) -> bool:
     """Whether one cluster can add up the terms of the parameters' gradients."""
     has_terms = problem.backward and not (problem.pooled or problem.channel_rows)

@@ -229,7 +229,7 @@ def _few_short_planes(problem: Problem, hardware: Hardware, tile: Tile) -> Choic
     few = problem.groups * whole.steps <= FEW_PARTIALS_PER_SM * multiprocessors
     if whole.channels * span_bytes < VECTOR_BYTES:
         few &= problem.groups * problem.rows <= FEW_PLANES_PER_SM * multiprocessors
-    most = hardware.cluster if resident.is_possible(problem, hardware) else 1
+    most = resident.most_programs(problem, hardware)
     return resident.choice(tile, whole.steps) if few and whole.steps <= most else None
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from . import short_sets
 from .choice import PREFETCH, Choice
 from .problem import Hardware, Problem
-from .resident import can_span_batch, held_bytes, is_possible, room
+from .resident import can_span_batch, held_bytes, most_programs, room
 from .rules import choose
 from .tiling import Tile, Tiling, ceil_div, fit, rows_to_join
 
@@ -39,10 +39,9 @@ def schedule(problem: Problem, hardware: Hardware, choice: Choice | None = None)
     tiled = replace(problem, width=1) if columns else problem
     programs_per_set = {"single": 1, "cluster": choice.cluster}.get(name, 0)
     tiling = apply_tiling = fit(tiled, choice.tile, choice.steps, programs_per_set)
-    most_parts = hardware.cluster if is_possible(problem, hardware) else 1
     if name == "cluster" and tiling.parts == 1:
         name = "single"
-    elif name == "cluster" and tiling.parts > most_parts:
+    elif name == "cluster" and tiling.parts > most_programs(problem, hardware):
         name = "two_stage"  # the same steps, with the end of a launch for the barrier
     if name == "three_stage" and choice.apply_tile:
         apply_tiling = fit(tiled, choice.apply_tile)

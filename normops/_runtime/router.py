@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat, _report, _stats
+from .._planner import layout
 from .._planner.spec import Spec
 from . import cache, gate, native, support
 from .executor import CompiledPlan
@@ -138,7 +139,7 @@ def _has_stray_stride(x: Tensor) -> bool:
     """
     shape = Tensor.size(x)
     has_one = len(shape) == 3 and any(type(size) is int and size == 1 for size in shape)
-    return has_one and Tensor.stride(x) != (shape[1] * shape[2], shape[2], 1)
+    return has_one and Tensor.stride(x) != layout.contiguous(shape)
 
 
 class Redirect:
