@@ -4,25 +4,34 @@ import contextlib
 import functools
 import re
 import sys
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame, guards
 from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map
 
 _C: Any = torch._C
 
+
+def release_of(version: str) -> tuple[int, ...]:
+    """A nightly or a source build counts as the release that it leads up to."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
 # Stock's CUDA GroupNorm returns contiguous tensors before this release, and channels last since.
-GROUP_NORM_KEEPS_LAYOUT = torch.__version__ >= "2.15.0a0"
+GROUP_NORM_KEEPS_LAYOUT = release_of(torch.__version__) >= (2, 15)
+# Stock's CUDA backward of a padded `avg_pool2d` ignores the padding in channels last.
+PADDED_POOL_IS_WRONG = release_of(torch.__version__) < (2, 15)
 
 _HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
@@ -45,10 +54,16 @@ dispatch_table = _C._dispatch_dump
 DispatchKey, DispatchKeySet = _C.DispatchKey, _C.DispatchKeySet
 
 
-def tensor_guards(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Dynamo's check, in C++, that other tensors have these types, dtypes, shapes and strides."""
-    sizes: Any = [list(Tensor.size(tensor)) for tensor in tensors]
-    strides: Any = [list(Tensor.stride(tensor)) for tensor in tensors]
+def tensor_guards(
+    tensors: Sequence[Tensor], sizes: Any = None, strides: Any = None
+) -> Callable[..., bool]:
+    """Return Dynamo's check, in C++, that other tensors are distinct and are like these.
+
+    It compares types, dtypes, devices, dispatch keys, `requires_grad`, sizes and strides. A None
+    in the given `sizes` or `strides` matches any value.
+    """
+    sizes = list(sizes or (list(Tensor.size(tensor)) for tensor in tensors))
+    strides = list(strides or (list(Tensor.stride(tensor)) for tensor in tensors))
     return guards.TensorGuards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     ).check
@@ -57,6 +72,13 @@ def tensor_guards(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def fast_apply(function: Any) -> Any:
     """`Function.apply` adds only checks for torch.func to its base class's."""
     return super(torch.autograd.Function, function).apply
+
+
+def with_history_of(source: Tensor, values: Tensor) -> Tensor:
+    """Return a tensor with these values, whose gradient goes to `source`. It launches nothing."""
+    alias = torch.ops.aten._unsafe_view.default(source, source.shape)  # It has its own version.
+    alias.data = values
+    return alias
 
 
 # The dispatcher
@@ -164,94 +186,12 @@ def pass_through_dynamo(function: Any) -> None:
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(*actions))
 
 
-def run_compiled(function: Any, *args: Any) -> Any:
-    """What Dynamo has made of the function if its guards pass, and else the function itself."""
-    outer = eval_frame.set_eval_frame(False)
-    try:
-        return function(*args)
-    finally:
-        eval_frame.set_eval_frame(outer)
-
-
-def is_compiled(function: Any) -> bool:
-    return bool(eval_frame._debug_get_cache_entry_list(function.__code__))
-
-
-def settings_for_eager_graphs() -> Any:
-    """A context in which Dynamo guards all that it reads, and changes as little as it can."""
-    return torch._dynamo.config.patch(
-        skip_nnmodule_hook_guards=False,
-        skip_fsdp_guards=False,
-        skip_tensor_guards_with_matching_dict_tags=False,  # `.to()` changes parameters in place
-        use_recursive_dict_tags_for_guards=False,
-        specialize_float=True,
-        trace_numpy=False,
-        optimize_ddp=False,  # an eager backward overlaps with communication as it is
-        suppress_errors=False,
-    )
-
-
-@contextlib.contextmanager
-def faithful_tracing() -> Iterator[None]:
-    """In this context and thread, Dynamo fails where its code would not do what Python does.
-
-    It would trace past `functools.lru_cache`, and freeze the draws of a `random.Random`. It also
-    gets an interpolation's real dtype and layout.
-    """
-    from unittest import mock
-
-    from torch._dynamo import utils
-    from torch._dynamo.variables.functions import WrapperUserFunctionVariable as Wrapper
-    from torch._dynamo.variables.misc import RandomVariable
-
-    call, create, thread = Wrapper.call_function, RandomVariable.__init__, threading.get_ident()
-    run_node = utils.run_node
-
-    def run_as_eager(tracer: Any, node: Any, args: Any, kwargs: Any, module: Any) -> Any:
-        result = run_node(tracer, node, args, kwargs, module)
-        name = getattr(node.target, "__name__", "")
-        if re.match("interpolate|_?upsample", name) and threading.get_ident() == thread:
-            return _like_the_real_op(result, node.target, args, kwargs)
-        return result
-
-    def call_unless_cached(self: Any, *args: Any) -> Any:
-        result = call(self, *args)
-        if hasattr(self.wrapper_obj, "cache_info") and threading.get_ident() == thread:
-            constant = result.as_python_constant() if result.is_python_constant() else []
-            if not isinstance(constant, Hashable):  # an immutable one may as well be made anew
-                raise NotImplementedError(f"{self.wrapper_obj.__name__} caches its result")
-        return result
-
-    def create_elsewhere(*args: Any, **kwargs: Any) -> None:
-        if threading.get_ident() == thread:
-            raise NotImplementedError("it draws from a random.Random")
-        create(*args, **kwargs)
-
-    with (
-        mock.patch.object(Wrapper, "call_function", call_unless_cached),
-        mock.patch.object(RandomVariable, "__init__", create_elsewhere),
-        mock.patch.object(utils, "run_node", run_as_eager),
-    ):
-        yield
-
-
-def _like_the_real_op(fake: Tensor, op: Any, args: Any, kwargs: Any) -> Tensor:
-    """A fake interpolation is decomposed ahead of autocast, and may choose another layout."""
-
-    def real(each: Any) -> Any:
-        if isinstance(each, Tensor):
-            shape, strides = tree_map(real, (tuple(each.shape), each.stride()))
-            return torch.empty_strided(shape, strides, dtype=each.dtype, device=each.device)
-        return each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each
-
-    with _disable_current_modes(), _C._DisablePythonDispatcher():
-        result = op(*tree_map(real, args), **tree_map(real, kwargs))
-    return fake.to(result.dtype, memory_format=torch._prims_common.suggest_memory_format(result))
-
-
 def storage_id(tensor: Tensor) -> int:
     """Fake tensors have no addresses to tell aliases by."""
     return tensor.untyped_storage()._cdata
+
+
+real_storage_id = _C._storage_address  # the same in a third of the time
 
 
 def is_higher_order(target: Any) -> bool:
@@ -299,7 +239,134 @@ def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any]
     return compile_fx(module, inputs, config_patches=patches)
 
 
+# The tracer of `fuse`. SymPy takes a second to import, so the functions that need it import it.
+
+OP_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch._ops._OpNamespace
+OP_NAMESPACES = _C._VariableFunctions, _C._nn, _C._fft, _C._linalg, _C._special
+OP_MODULES = "torch", *(each.__name__ for each in OP_NAMESPACES[1:])
+HAS_TORCH_FUNCTION = (
+    _C._has_torch_function, _C._has_torch_function_unary, _C._has_torch_function_variadic,
+)  # fmt: skip
+SETTINGS = (
+    _C._is_tracing, _C._get_tracing_state, _C._get_cudnn_enabled, _C._get_deterministic_algorithms,
+    _C._are_functorch_transforms_active, _C._is_any_autocast_enabled,
+)  # fmt: skip
+set_grad_enabled, log_api_usage = _C._set_grad_enabled, _C._log_api_usage_once
+weight_norm = torch._weight_norm
+has_function_mode = _C._is_torch_function_mode_enabled
+
+
+def op_settings() -> tuple[Any, ...]:
+    """Return the settings, other than the grad mode, that can change what an op returns."""
+    devices = ("cuda", "cpu", privateuse1_name()) if _C._is_any_autocast_enabled() else ()
+    return (
+        [(torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in devices],
+        has_function_mode() and torch.get_default_device(),
+        torch.cuda.is_initialized() and current_device(),
+        torch.is_inference_mode_enabled(),
+        _C._get_cudnn_enabled(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_cudnn_sdp_enabled(),
+    )
+
+
+def is_aten_op(value: Any) -> bool:
+    if type(value) is torch._ops.OpOverloadPacket:
+        return value._qualified_op_name.startswith("aten::")
+    return type(value) is torch._ops.OpOverload and value.namespace == "aten"
+
+
+def is_torchs(method: Any) -> bool:
+    """Return whether a method of Tensor is torch's own, and no replacement."""
+    return method.__globals__ is vars(torch._tensor)
+
+
+def is_dense_backend(tensor: Tensor) -> bool:
+    special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and not special and _C._has_storage(tensor)
+
+
+def fake_mode() -> Any:
+    """Return a mode in which an op fails if its result's shape depends on a tensor's values."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    sizes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    return FakeTensorMode(allow_fallback_kernels=False, shape_env=sizes)
+
+
+def new_symbol(mode: Any, name: str, value: int, is_size: bool) -> Any:
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    sizes = mode.shape_env
+    create = sizes.create_symbol if is_size else sizes.create_unspecified_symbol
+    return sizes.create_symintnode(
+        create(value, ConstantSource(name), DimDynamic.DYNAMIC), hint=value
+    )
+
+
+def simplified(number: Any) -> Any:
+    """Return a symbolic number as a constant, if the guards so far fix its value."""
+    return number.node.hint if number.node.expr.is_number else number
+
+
+def printed(value: Any) -> str:
+    """Return Python source for a number, which may be symbolic, or for a SymPy expression."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(value.node.expr if hasattr(value, "node") else value)
+
+
+def symbolic_functions() -> dict[str, Any]:
+    """Return the globals that `printed` source needs."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    return dict(SYMPY_INTERP)
+
+
+def symbolic_guards(mode: Any) -> list[str]:
+    return [printed(guard.expr) for guard in mode.shape_env.guards]
+
+
+# Many composite ops keep symbolic sizes only in their Python forms, which this context selects.
+python_composites = _C._EnablePythonDispatcher
+
+
+def interpolated(function: Any, args: Any, kwargs: Any) -> Tensor:
+    """Interpolate a fake tensor. Only the real op shows the result's dtype and layout."""
+
+    def real(each: Any) -> Any:
+        if isinstance(each, Tensor):
+            shape, strides = tree_map(real, (tuple(each.shape), each.stride()))
+            return torch.empty_strided(shape, strides, dtype=each.dtype, device=each.device)
+        return each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each
+
+    with python_composites():
+        fake = function(*args, **kwargs)
+    with _disable_current_modes():
+        result = function(*tree_map(real, args), **tree_map(real, kwargs))
+    return fake.to(result.dtype, memory_format=torch._prims_common.suggest_memory_format(result))
+
+
+class watching_ops(TorchDispatchMode):
+    """A mode that passes each ATen op, with its arguments by name, to a function."""
+
+    def __init__(self, watch: Callable[[Any, dict[str, Any]], None]) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {each.name: each.default_value for each in arguments_of(op)}
+        self.watch(op, named | dict(zip(named, args, strict=False)) | (kwargs or {}))
+        return op(*args, **(kwargs or {}))
+
+
 # Modules
+
+MODULE_CALL, STOCK_CALL = torch.nn.Module.__call__, torch.nn.Module._call_impl
+CALL_OVERRIDE = "_compiled_call_impl"
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
 def call_override(module: Any) -> Any:
@@ -329,8 +396,18 @@ def has_hooks(module: Any) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a dispatch mode or a hook on all modules expects to see stock's calls."""
-    return bool(_C._len_torch_dispatch_stack() or torch.nn.modules.module._has_any_global_hook())
+    """Return whether a mode or a hook on all modules expects to see stock's calls."""
+    if _C._len_torch_dispatch_stack() or torch.nn.modules.module._has_any_global_hook():
+        return True
+    modes = torch.overrides._get_current_function_mode_stack() if has_function_mode() else []
+    return any(type(mode) is not DeviceContext for mode in modes)
+
+
+def stops_recomputation(error: BaseException) -> bool:
+    """A checkpoint raises this once its second pass has made all that backward needs."""
+    from torch.utils.checkpoint import _StopRecomputationError
+
+    return isinstance(error, _StopRecomputationError)
 
 
 def is_being_recorded() -> bool:
@@ -340,6 +417,7 @@ def is_being_recorded() -> bool:
         or torch.compiler.is_compiling()
         or _C._get_tracing_state()
         or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
     )
 
 

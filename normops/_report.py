@@ -1,7 +1,9 @@
 """What `explain()` collects, and how it reads."""
 
+import contextlib
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +52,17 @@ class Report:
 
 
 active: list[Report] = []
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Leave this thread's calls out of the reports, while it runs them on fake tensors."""
+    _thread.is_muted = True
+    try:
+        yield
+    finally:
+        _thread.is_muted = False
 
 
 def record(*description: Any) -> None:
@@ -58,7 +71,7 @@ def record(*description: Any) -> None:
 
 
 def add(rows: Sequence[Row]) -> None:
-    for report in active:
+    for report in [] if getattr(_thread, "is_muted", False) else active:
         report.rows.update(rows)
 
 

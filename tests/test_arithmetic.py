@@ -70,6 +70,15 @@ def changes_a_vector_midway(m, x):
     return (x - along(m.mean)) * rstd
 
 
+def variance_along_the_width(m, x):
+    h = x[:, :, :, :1].expand(-1, -1, -1, 4)
+    return (h - along(m.mean)) * (along(m.scale).type_as(h) * (m.var + 1e-3).rsqrt())
+
+
+def scales_before_it_squares(m, x):
+    return x * ((x * 2**-20).square().mean(1, True) * 2**40 + 1e-5).rsqrt()
+
+
 def constant_rstd(m, x):
     with torch.no_grad():
         rstd = (x.square().mean(1, True) + 1e-5).rsqrt()
@@ -128,6 +137,14 @@ CASES = {
     "x changes": (changes_x_midway, []),
     "a vector changes": (changes_a_vector_midway, []),
     "constant rstd": (constant_rstd, []),
+    "variance along the width": (variance_along_the_width, []),
+    "scaled before it is squared": (scales_before_it_squares, []),
+    "blended with zero": (
+        lambda m, x: 1.0 * rms(x) + (1 - 1.0) * (x * m.gamma),
+        [f"{CHANNEL} + add"],
+    ),
+    "a bias that cancels": (lambda m, x: rms(x) + m.gamma - m.gamma, [CHANNEL]),
+    "a weight that cancels": (lambda m, x: rms(x) * m.gamma / m.gamma, [CHANNEL]),
 }
 
 
@@ -161,6 +178,11 @@ def test_spelling(name, layout):
 def test_all_zero_input(name):
     x = torch.zeros(1, 4, 2, 3, dtype=F64, device=DEVICE, requires_grad=True)
     assert len(fusions(Spelled(CASES[name][0]), x)) == 1
+
+
+def test_a_norm_in_fp64_keeps_its_range():
+    stock, x = Spelled(lambda m, x: rms(x.double()).float(), torch.float32), randn(2, 4, 3, 3)
+    assert fusions(stock, (x * 1e25).requires_grad_()) == [CHANNEL]
 
 
 def test_double_backward_through_a_clamped_norm():

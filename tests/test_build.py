@@ -173,6 +173,19 @@ def test_a_compiler_that_is_killed(machine):
     assert [path.suffix for path in machine.cache.iterdir()] == [".lock"]
 
 
+def test_a_file_system_without_locks(machine):
+    (line,) = machine.run("""
+        import errno, fcntl
+        def refuse(*_):
+            raise OSError(errno.ENOLCK, "No locks available")
+        fcntl.lockf = refuse
+        enable(), finish(), enable()
+        print(executor())
+    """)
+    assert line.split() == ["C++"]
+    assert {path.suffix for path in machine.cache.iterdir()} == {".so", ".lock"}
+
+
 def test_a_corrupt_file_is_built_again(machine):
     machine.cache.mkdir()
     machine.library.write_bytes(build.library_path().read_bytes()[:9000])

@@ -14,7 +14,7 @@ from .common import ROOT
 # Each may import only those before it.
 LAYERS = [
     "_version", "_compat", "_activations", "_stats", "_report", "_kernels", "_planner", "_runtime",
-    "_fused", "_graph", "_aten", "_explain", "functional", "nn", "compiler", "__init__", "__main__",
+    "_fused", "functional", "_trace", "_graph", "_aten", "_explain", "nn", "compiler", "__init__", "__main__",
 ]  # fmt: skip
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path

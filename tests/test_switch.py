@@ -203,3 +203,24 @@ def test_functional_works_without_triton():
         "print(normops.nn.GroupNorm(1, 2, activation='relu')(torch.tensor([[0., 2.]])).round().tolist())"
     )
     assert output_of("-c", script) == "[[0.0, 1.0]]\n"
+
+
+@pytest.mark.parametrize("version", ["2.15.0.dev20260901+cu130", "2.15.0a0+git1234", "2.15.1"])
+def test_a_nightly_counts_as_its_release(version):
+    assert _compat.release_of(version) == (2, 15)
+
+
+@pytest.mark.parametrize(
+    ("error", "cure"),
+    [
+        (RuntimeError("Triton Error [CUDA]: device kernel image is invalid"), "Update the driver"),
+        (FileNotFoundError("Python.h"), "C compiler"),
+    ],
+)
+def test_a_failed_probe_names_its_cure(error, cure, monkeypatch):
+    def fail(gpu):
+        raise error
+
+    monkeypatch.setattr("normops._runtime.launcher.probe", fail)
+    monkeypatch.setattr(support, "is_interpreted", lambda: False)
+    assert cure in support._device_obstacle(torch.device("cpu"))

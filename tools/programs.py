@@ -24,7 +24,7 @@ import normops
 from normops import _compat
 from normops._graph.rewrite import rewrite
 
-from . import interpreter
+from . import interpreter, stateful
 from .memory import arrange
 
 # In each, a and b are earlier tensors of the inputs' shape.
@@ -50,6 +50,8 @@ SPELLED = [
     "(d := {a} - {a}.mean(1, True)) / ((d * d).mean(1, True) + 0.1).sqrt() * 3",
     "F.layer_norm({a}.permute(0, 2, 3, 1), (4,), weight, bias, 0.1).permute(0, 3, 1, 2)",
     "F.rms_norm({a}.transpose(1, 3), (4,), weight, 0.1).transpose(3, 1)",
+    "F.normalize({a}) + 0.0 * ({a} * bias[:, None, None])",
+    "F.normalize({a}) * weight[:, None, None] + bias[:, None, None] - bias[:, None, None]",
 ]
 # In these, v has a value for each channel, or for each channel of each sample.
 VECTORS = [
@@ -177,14 +179,14 @@ def run(function: Any, seed: int, device: str) -> dict[str, Any]:
         ],
     }
     losses = [t.clone().sin().sum() for t in outputs if t.requires_grad]
-    if rng.random() < 0.2:
+    if rng.random() < 0.3:
         rng.choice(everything).detach().mul_(3)  # the caller's own write, before backward
     if losses:
         torch.stack(losses).sum().backward()
-    observed["gradients"] = [torch.zeros_like(t) if t.grad is None else t.grad for t in leaves]
+    observed["gradients"] = [t.grad for t in leaves]
     if dtype == torch.float32:  # a rounding may put a value on the other side of a kink
         for name in ("values", "gradients"):
-            observed[name] = list(map(torch.zeros_like, observed[name]))
+            observed[name] = [t if t is None else torch.zeros_like(t) for t in observed[name]]
     return observed
 
 
@@ -254,7 +256,7 @@ def check(seed: int, device: str, mode: str = "compile") -> bool:
         exec(text, scope)
         with contextlib.suppress(RuntimeError), normops.disabled():
             expected = run(scope["program"], seed, device)
-            if not all(t.abs().max() < 1e4 for t in expected["gradients"]):
+            if not all(t is None or t.abs().max() < 1e4 for t in expected["gradients"]):
                 continue  # such as the norm of a constant, which amplifies rounding
             try:
                 with normops.enabled(device=device, ops=[]):
@@ -262,6 +264,8 @@ def check(seed: int, device: str, mode: str = "compile") -> bool:
                 return bool(matches)
             except Exception as error:
                 failure = error
+            if mode == "fuse":
+                break
             # Only a fault of ours counts: Dynamo has programs that it cannot run as eager does.
             with contextlib.suppress(Exception):
                 compare(run(compiled(False), seed, device))
@@ -274,7 +278,7 @@ def _report(seed: int, device: str, mode: str) -> bool | None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     try:
-        return check(seed, device, mode)
+        return stateful.check(seed, device) if mode == "state" else check(seed, device, mode)
     except AssertionError as error:
         print(error, flush=True)
         return None
@@ -284,7 +288,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=20000)
     parser.add_argument("--seed", type=int, default=0, help="the first program's")
-    parser.add_argument("--mode", choices=["compile", "fuse"], default="compile")
+    parser.add_argument(
+        "--mode",
+        choices=["compile", "fuse", "state"],
+        default="compile",
+        help="state draws Python state, errors and changes between calls, for fuse",
+    )
     parser.add_argument("--jobs", type=int, default=12)
     parser.add_argument("--device", default="cuda", help="cpu needs TRITON_INTERPRET=1")
     args = parser.parse_args()

@@ -100,7 +100,8 @@ def group_norm(
     *, keep_layout: bool, autocast: bool,
 ) -> Spec:  # fmt: skip
     """At the autocast key this skips the cast to fp32, but only if it can then serve the call."""
-    norm = Norm(NAME, num_groups)
+    is_cast = autocast and weight is not None and weight.dtype != "float32"  # Stock saves the cast.
+    norm = Norm(NAME, num_groups, saves="xw" if is_cast else "x")
     validate(norm, input, (weight, bias))
     require(autocast or _has_stock_types(input, weight, bias))
     strides = kept(input) if keep_layout else stock_strides(input)

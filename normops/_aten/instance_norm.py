@@ -28,7 +28,8 @@ def instance_norm(
 ) -> Spec:  # fmt: skip
     if len(input.shape) > CUDNN_MAX_RANK:  # whether stock takes it depends on its choice of cuDNN
         raise Declined("stock's composite, for a rank above 5")
-    norm = Norm.of(NAME, 0, use_input_stats)
+    # Stock saves a repeated copy of the weight, so the caller may change the weight itself.
+    norm = Norm.of(NAME, 0, use_input_stats)._replace(saves="xw")
     inputs = Tensors(input, None, None, weight, bias, running_mean, running_var)
     spec.check(norm, inputs)
     require(share_type(input, (weight, bias)))

@@ -11,7 +11,7 @@ from .._graph import automatic
 from .._runtime import native, support
 from .._runtime.device import is_interpreted
 from .._runtime.registry import Registry
-from . import batch_norm, group_norm, instance_norm, sync_batch_norm
+from . import batch_norm, channels_first, group_norm, instance_norm, sync_batch_norm
 from .settings import Settings, parse
 
 MODULES = {each.NAME: each for each in (group_norm, batch_norm, instance_norm, sync_batch_norm)}
@@ -128,6 +128,8 @@ def _register(wanted: Settings | None) -> None:
         _registry = Registry("aten", wanted.device)
         for op in sorted(wanted.ops & MODULES.keys()):
             MODULES[op].register(_registry, wanted)
+        if wanted.keep_layout:
+            channels_first.register(_registry)
         settings, route.enabled_device = wanted, wanted.device
         automatic.switch(wanted.ops, wanted.device if wanted.compile else None)
         if native.supports(wanted.device):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _compat
 from .._kernels.arguments import Scalars, Tensors
-from .._planner.spec import Norm, Spec
+from .._planner.spec import COPIES, Norm, Spec
 from .._runtime import autograd, gate, support
 from .._runtime.registry import Registry
 from .._runtime.router import Override
@@ -41,6 +41,10 @@ def _described(tensors: Tensors) -> Tensors:
 def _without_mutation(norm: Norm, tensors: Tensors, scalars: Scalars, dtype: str | None) -> Tensor:
     """`schemas.fused_norm` as `schemas.forward`, and an update of the buffers in stock ops."""
     buffers = [tensors.running_mean, tensors.running_var]
+    for name, letter in COPIES.items():
+        if letter in norm.saves and (vector := getattr(tensors, name)) is not None:
+            tensors = tensors._replace(**{name: vector.clone()})
+        norm = norm._replace(saves=norm.saves.replace(letter, ""))
     tracks = norm.source == "input" and buffers[0] is not None
     y, _, _, *terms = schemas.forward(
         tensors.x, tensors.weight, tensors.bias, *([None, None] if tracks else buffers),

@@ -26,6 +26,7 @@ def _define(name: str, signature: str, *tags: torch.Tag) -> Any:
 # `saves` has a letter for each large tensor that backward keeps. From "x" it recomputes the
 # activation's input. Where that input's sign will do, it reads "y", or with "s" a bit mask if the
 # layout allows one. Frozen statistics and a constant weight need no x.
+# It also has a letter of `COPIES` for each vector that backward must read from a copy.
 fused_norm = _define(
     "fused_norm",
     "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"

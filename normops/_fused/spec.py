@@ -8,6 +8,7 @@ from .._kernels.arguments import Scalars, Tensors
 from .._planner import layout
 from .._planner.signs import signs_for
 from .._planner.spec import (
+    COPIES,
     ITEMSIZE,
     Derivative,
     Maybe,
@@ -84,10 +85,17 @@ def derivative(norm: Norm, inputs: Tensors, has_signs: bool) -> Derivative:
     recomputed = ("bias", "residual") if recomputes else (None, None)
     full_size = "x" if "x" in norm.saves else None, "out" if "y" in norm.saves else None
     training = norm.source == "input"
+    saved = *full_size, "weight", *recomputed, "shift", "prelu", "signs", "mean"
+    copies = {
+        name: f"{name}_copy"
+        for name, letter in COPIES.items()
+        if letter in norm.saves and name in saved and getattr(inputs, name)
+    }
     return Derivative(
         schemas.backward,
         inputs=("x", "weight", "bias", "residual", "shift", "prelu"),
-        saved=(*full_size, "weight", *recomputed, "shift", "prelu", "signs", "mean"),
+        saved=tuple(copies.get(name or "", name) for name in saved),
+        copies=tuple((copy, name) for name, copy in copies.items()),
         scalars=("negative_slope",),
         constants=(
             norm.full_name, norm.groups or 0, training, norm.activation, norm.per_sample,
@@ -104,18 +112,23 @@ def differentiable(
     statistics = layout.dense(statistics_shape(norm, x.shape), accumulation_type(x.dtype))
     updates = norm.source == "input" and inputs.running_mean is not None
     y, mask = Signature(x.shape, strides, dtype or x.dtype), signs(norm, x)
+    node = derivative(norm, inputs, mask is not None)
+    vectors = {copy: getattr(inputs, name) for copy, name in node.copies}
+    copies = {copy: layout.dense(like.shape, like.dtype) for copy, like in vectors.items()}
     return Spec(
         norm,
         "forward",
         inputs,
-        Tensors(out=y, mean=statistics, signs=mask),
+        Tensors(out=y, mean=statistics, signs=mask, **copies),
         returns=("out",),
         scalars=scalars,
         statistics="packed",
         running="update" if updates else None,
         # Stock's InstanceNorm marks its buffers as written; its BatchNorm does not.
         bumps_versions=updates and not norm.pooled,
-        derivative=derivative(norm, inputs, mask is not None),
+        # It writes them after its last save, unless an activation saves something later.
+        updates_last=updates and not norm.pooled and norm.activation is None,
+        derivative=node,
     )
 
 

@@ -60,7 +60,8 @@ class Reader:
         queue = sorted((self.effects.position[user], user) for user in self.x.users)
         while queue and len(self.terms) < MAX_OPS:
             _, node = heapq.heappop(queue)
-            if node not in self.terms and (term := self._evaluate(node)):
+            # An op such as `weight.type_as(x)` uses x, but its result is still only a vector.
+            if node not in self.terms and (term := self._evaluate(node)) and term.dims:
                 self.terms[node] = term
             elif node.target is not torch.var_mean:
                 continue
@@ -75,8 +76,9 @@ class Reader:
         ):
             return None
         x, result = value(self.x), value(node)
-        # A result that is less precise than x was rounded on purpose.
-        if result.device != x.device or torch.promote_types(x.dtype, result.dtype) != result.dtype:
+        # A result in any other dtype is rounded on purpose, or has more range than the kernels.
+        dtypes = x.dtype, torch.promote_types(x.dtype, torch.float32)
+        if result.device != x.device or result.dtype not in dtypes:
             return None
         try:
             return read({node.target: OPS[node.target].__get__(self)}, node)
@@ -135,7 +137,29 @@ class Reader:
                 shape, place = value(argument).shape, dims.index(1) - len(dims)
                 if not (-place <= len(shape) <= len(dims) and shape[place] != 1):
                     raise Unknown
-        return Term(function(terms[0].polynomial, terms[1].polynomial), dims)
+        return Term(self._exactly(function, terms[0].polynomial, terms[1].polynomial), dims)
+
+    def _exactly(self, function: Any, first: Any, second: Any) -> Any:
+        """Apply an operator, unless algebra would drop something that floats and autograd keep.
+
+        `0 * b` and `b - b` give b a gradient of zeros, and pass on its infinities.
+        """
+        result = function(first, second)
+        if function in (operator.add, operator.sub):
+            if _monomials(first) & _monomials(second):
+                raise Unknown
+        elif result.free_symbols != first.free_symbols | second.free_symbols or result == 0:
+            raise Unknown
+        if function is operator.truediv and not self._is_root(second):
+            raise Unknown
+        if function is operator.mul and all(_depends_on_x(each) for each in (first, second)):
+            _check_squared(first, second)
+        return result
+
+    def _is_root(self, polynomial: Any) -> bool:
+        """Whether it is made of numbers and roots alone, and so cannot be zero."""
+        meanings = map(self.meanings.get, polynomial.free_symbols)
+        return polynomial != 0 and all(isinstance(each, Root) for each in meanings)
 
     def add(self, input: Any, other: Any) -> Term:
         return self._combine(operator.add, input, other)
@@ -157,7 +181,9 @@ class Reader:
             if not dims:  # a running variance and its eps
                 polynomial = (self._evaluate(input) or Term(polynomial, ())).polynomial
             return Term(self._rstd(polynomial) ** int(-2 * exponent), dims)
-        return Term(polynomial ** int(exponent), dims)
+        if exponent == 2:
+            return Term(self._exactly(operator.mul, polynomial, polynomial), dims)
+        return Term(self._exactly(operator.truediv, sympy.S.One, polynomial), dims)
 
     def square(self, input: Any) -> Term:
         return self.pow(input, 2)
@@ -190,9 +216,12 @@ class Reader:
         vectors = [each for each in expanded.free_symbols if each not in (X, MEAN, SQUARE)]
         if vectors or not expanded.is_polynomial(X) or not 0 < sympy.degree(expanded, X) <= 2:
             raise Unknown
-        return expanded.xreplace({X**2: SQUARE}).xreplace({X: MEAN})
+        if (mean := expanded.xreplace({X**2: SQUARE}).xreplace({X: MEAN})).is_number:
+            raise Unknown
+        return mean
 
     def _variance(self, polynomial: Any) -> Any:
+        _check_squared(polynomial)
         return self._mean(polynomial**2) - self._mean(polynomial) ** 2
 
     def mean(self, input: Any, dim: Any, keepdim: Any = False) -> Any:
@@ -245,6 +274,7 @@ class Reader:
         polynomial, dims = self._over_channels(input, [-1] * len(normalized_shape))
         if eps is None:
             eps = torch.finfo(torch.promote_types(value(input).dtype, torch.float32)).eps
+        _check_squared(polynomial)
         rstd = self._rstd(self._mean(polynomial**2) + self._operand(eps).polynomial)
         return Term(polynomial * rstd * self._operand(weight or 1).polynomial, dims)
 
@@ -266,6 +296,20 @@ class Reader:
     def convert(self, input: Any, *_: Any, **__: Any) -> Term:
         """To another dtype or layout."""
         return self._operand(input)
+
+
+def _monomials(polynomial: Any) -> set[Any]:
+    return set(sympy.expand(polynomial).as_coefficients_dict()) - {0} if polynomial else set()
+
+
+def _depends_on_x(polynomial: Any) -> bool:
+    return bool(polynomial.free_symbols & {X, MEAN, SQUARE})
+
+
+def _check_squared(*factors: Any) -> None:
+    """The kernels square x as it is. A model may scale it first to avoid an overflow."""
+    if any(sympy.expand(factor) not in (X, MEAN, X - MEAN, MEAN - X) for factor in factors):
+        raise Unknown
 
 
 def _spellings(name: str) -> list[Any]:

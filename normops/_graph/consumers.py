@@ -17,26 +17,35 @@ from .patterns import (
     FUSED_ACTIVATIONS,
     MULTIPLIES,
     NORMS,
-    RANKS,
+    POOLS,
     Match,
+    Table,
     consumers,
+    read,
 )
 
-# Not `avg_pool2d`: with padding, stock's CUDA backward is wrong in channels last in torch 2.11.
-POOLS = {getattr(F, f"{kind}_pool{rank}") for kind in ("max", "adaptive_avg") for rank in RANKS}
+# With padding, stock's CUDA backward of `avg_pool2d` is wrong in channels last in torch 2.11.
+SAFE_POOLS = {pool for pool in POOLS if not pool.__name__.startswith("avg")}
 POINTWISE = "add", "sub", "mul", "div", "neg", "sigmoid", "tanh", "exp"
-# Their values do not depend on their inputs' strides.
+# On batched input, their values and gradients do not depend on their inputs' strides.
+# `tests/test_layouts.py` holds each of them to that.
 LAYOUT_BLIND = {
-    *CONVOLUTIONS, *POOLS, *NORMS, *FUSED_ACTIVATIONS, *ADDS, *MULTIPLIES, *POINTWISE,
+    *CONVOLUTIONS, *SAFE_POOLS, *NORMS, *FUSED_ACTIVATIONS, *ADDS, *MULTIPLIES, *POINTWISE,
     *(getattr(torch, name) for name in POINTWISE),
     operator.sub, operator.truediv, operator.neg,
     torch.cat, torch.mean, "mean", F.interpolate, F.pad, F.prelu,
 }  # fmt: skip
 # What a residual stream passes through, with no loss but a rounding if it has 16 bits.
-STREAM = {*POOLS, *FUSED_ACTIVATIONS, operator.add, torch.add, "add", torch.cat}
+STREAM = {*SAFE_POOLS, *FUSED_ACTIVATIONS, operator.add, torch.add, "add", torch.cat}
 
 # In channels last, stock has kernels for these that raise on a tensor of this many values.
-INDEXED_IN_32_BITS, INT32_MAX = {*POOLS, F.interpolate}, 2**31 - 1
+INDEXED_IN_32_BITS, INT32_MAX = {*SAFE_POOLS, F.interpolate}, 2**31 - 1
+
+PADDED_RANKS: Table = {
+    F.pad: lambda input, pad, mode="constant", value=None: (
+        None if mode == "constant" else 2 + len(pad) // 2
+    )
+}
 
 Restorations = dict[Node, list[Node]]  # a node that differs from stock's, and who could tell
 
@@ -116,11 +125,23 @@ def can_deviate(node: Node, effects: Effects) -> bool:
     """Whether its strides can be restored afterwards."""
     return (
         node.target in LAYOUT_BLIND
+        and _is_batched(node)
         and (_makes_a_tensor(node, effects) or _takes_over(node, effects))
         and not has_free_unbacked_symbols(value(node))
         and strides.format_of(value(node)) is not None
         and not (node.target in INDEXED_IN_32_BITS and _is_huge(node))
     )
+
+
+def _is_batched(node: Node) -> bool:
+    """Without a batch, these ops take dimension 0 for the channels, and some reject the layout."""
+    rank = getattr(value(node), "ndim", None)
+    if node.target in POOLS:
+        return rank == POOLS[node.target]
+    if node.target in CONVOLUTIONS:
+        weight, _ = read(CONVOLUTIONS, node) or (None, None)
+        return rank == getattr(value(weight), "ndim", 0)
+    return read(PADDED_RANKS, node) in (None, rank)
 
 
 def _is_huge(node: Node) -> bool:

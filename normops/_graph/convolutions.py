@@ -10,7 +10,7 @@ from .._runtime.device import is_nvidia
 from . import strides
 from .consumers import Restorations, can_deviate, match_of_node, relayouts
 from .effects import Effects, value
-from .patterns import UNGROUPED_CONVOLUTIONS, Match, Table, read
+from .patterns import CONVOLUTIONS, UNGROUPED_CONVOLUTIONS, Match, Table, read
 
 # Each spares two of cuDNN's transposes. A copy into channels last and one back take as long as six.
 CONVOLUTIONS_PER_COPY = 3
@@ -52,7 +52,15 @@ def layouts(matches: list[Match], effects: Effects) -> Layouts:
         copies = sum(bool(users or read(CHANNELS_FIRST_KERNELS, n)) for n, users in turned.items())
         if copies * CONVOLUTIONS_PER_COPY <= len(weights):
             return Layouts(weights, turned, _entries(matches, effects, turned))
-    return Layouts({}, relayouts(matches, effects), [])
+    deviating = relayouts(matches, effects)
+    entries = _entries(matches, effects, deviating) if matches[0].eager else []
+    return Layouts({}, deviating, [entry for entry in entries if _is_weight(*entry)])
+
+
+def _is_weight(source: Node, user: Node) -> bool:
+    """Whether it is the weight of a convolution that stock runs in channels first."""
+    weight, _ = read(CONVOLUTIONS, user) or (None, None)
+    return source is weight and strides.format_of(value(user)) == torch.contiguous_format
 
 
 def _gains_from_channels_last(conv: Node, weight: Node) -> bool:
@@ -84,5 +92,9 @@ def _entries(
         and effects.is_reliable(source)
         and (tensor := value(source)).requires_grad
         and strides.format_of(tensor) == torch.contiguous_format
-        and not strides.are_equal(tensor.shape[2:], [1] * (tensor.dim() - 2))
+        # DDP compares a parameter's strides even in dimensions of size one.
+        and (
+            _is_weight(source, user)
+            or not strides.are_equal(tensor.shape[2:], [1] * (tensor.dim() - 2))
+        )
     ]

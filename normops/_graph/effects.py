@@ -1,4 +1,4 @@
-"""What a Dynamo graph's nodes do to memory and to global state.
+"""What a graph's nodes do to memory and to global state.
 
 PyTorch's public functions and methods say by their name or arguments what they write to. Of any
 other node the worst is assumed.
@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from .. import _compat
+from .._trace.recorder import in_python
 
 PUBLIC_MODULES = {
     "_operator", "builtins", "math", "torch", "torch.functional", "torch.nn.functional",
@@ -61,6 +62,11 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
+def _is_op(node: Node) -> bool:
+    """Other nodes only pass tensors between the graph and its caller."""
+    return node.op.startswith("call") and node.target is not in_python
+
+
 def _is_public(node: Node) -> bool:
     name = name_of(node)
     if name in OPAQUE or (name.startswith("_") and not name.endswith("__")):
@@ -89,7 +95,7 @@ def _changes_metadata(name: str) -> bool:
 
 def _writes(node: Node) -> tuple[list[Node], bool]:
     """The arguments that it may write to, and whether it may change their shapes or strides too."""
-    if not node.op.startswith("call"):
+    if not _is_op(node):
         return [], False
     if _compat.is_higher_order(node.target):
         return node.all_input_nodes, False
@@ -110,7 +116,7 @@ def _writes(node: Node) -> tuple[list[Node], bool]:
 
 def may_switch_state(node: Node) -> bool:
     """Such as grad mode, autocast or the stream."""
-    if not node.op.startswith("call") or isinstance(value(node), Tensor):
+    if not _is_op(node) or isinstance(value(node), Tensor):
         return False
     queries = node.op == "call_method" and isinstance(value(node.args[0]), Tensor)
     return not (
@@ -122,6 +128,7 @@ class Effects:
     """Of a graph as it stands. Positions and answers do not follow later changes to it."""
 
     def __init__(self, graph: fx.Graph) -> None:
+        self._nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(graph.nodes)}
         self.region: dict[Node, int] = {}  # nodes in one region run in the same global state
         self._writers: dict[int, list[Node]] = defaultdict(list)
@@ -138,7 +145,7 @@ class Effects:
                 self._users[storage].append(node)
             if reshapes:
                 self._reshaped |= storages(written)
-            if not node.op.startswith("call"):
+            if not _is_op(node):
                 self._outside |= storages([node, *node.all_input_nodes])
 
     def is_reliable(self, node: Node) -> bool:
@@ -148,6 +155,17 @@ class Effects:
     def is_exposed(self, node: Node) -> bool:
         """Whether the graph's caller can reach its memory."""
         return bool(storages([node]) & self._outside)
+
+    def between(self, first: Node, last: Node) -> list[Node]:
+        return self._nodes[self.position[first] + 1 : self.position[last]]
+
+    def is_visible(self, node: Node) -> bool:
+        """Whether it changes something that the graph's caller can see."""
+        return node.target is in_python or bool(storages(_writes(node)[0]) & self._outside)
+
+    def is_changed(self, node: Node) -> bool:
+        """Whether any node of the graph may write to its memory."""
+        return any(self._writers[storage] for storage in storages([node]))
 
     def is_written(self, nodes: Iterable[Any], after: Node, before: Node | None = None) -> bool:
         return self._any_between(self._writers, nodes, after, before)

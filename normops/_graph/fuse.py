@@ -5,7 +5,7 @@ inside it. One that cannot runs its own code, which gives its children their tur
 """
 
 import importlib
-import itertools
+import logging
 import threading
 import warnings
 import weakref
@@ -25,8 +25,8 @@ NORMS = (
     nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d,
 )  # fmt: skip
 
-_numbers = itertools.count()
-_tracing = threading.RLock()  # Dynamo's settings and the warning filters are the whole process's
+log = logging.getLogger("normops")
+_tracing = threading.RLock()  # Fake tensors share their caches between threads.
 
 
 def fuse(model: Model, *, keep_dtype: bool = False) -> Model:
@@ -58,7 +58,7 @@ class Fuser:
     def __init__(self, module: nn.Module, keep_dtype: bool) -> None:
         self.module: Any = weakref.ref(module)
         self.keep_dtype = keep_dtype
-        self.name = f"fused_{type(module).__name__}_{next(_numbers)}"
+        self.history: dict[str, Any] = {}  # the sizes and integers that its traces have seen
         self.traces: list[Any] = []
         self.verdict: str | None = None  # why it traces no more; empty if it has nothing to fuse
         self.rows: list[_report.Row] = []  # of the norms in a graph that has nothing to fuse
@@ -80,7 +80,7 @@ class Fuser:
             with _compat.no_dispatch_modes():
                 return self._call(module, args, kwargs)
         if _compat.is_watched():
-            self._leave(module, args, kwargs, "a dispatch mode or a global hook is watching")
+            self._leave(module, args, kwargs, "a mode or a global hook is watching")
             return _compat.stock_call(module, args, kwargs)
         return self._call(module, args, kwargs)
 
@@ -102,14 +102,22 @@ class Fuser:
     def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self.module()
         self._withdraw(module)
-        # In a fixed order, so that a checkpoint's two passes find the same trace.
+        # The order is fixed, so that a checkpoint's two passes find the same trace.
         for trace in self.traces:
             if (result := trace.replay(module, args, kwargs)) is not trace.MISS:
-                self._note(True)
-                return result
+                return self._outcome(trace, result, module, args, kwargs)
         reason = self._obstacle(module, args, kwargs) if self.verdict is None else self.verdict
         if reason is None:
             return self._trace(module, args, kwargs)
+        return self._own_code(module, args, kwargs, reason)
+
+    def _outcome(self, trace: Any, result: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if result is trace.FAILED:
+            return self._own_code(module, args, kwargs, "an op raised, and it has a try")
+        self._note(True)
+        return result
+
+    def _own_code(self, module: nn.Module, args: Any, kwargs: Any, reason: str) -> Any:
         self._leave(module, args, kwargs, reason)
         return module.forward(*args, **kwargs)
 
@@ -127,34 +135,27 @@ class Fuser:
         return None
 
     def _trace(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        # Imported late, because it brings Dynamo in.
-        tracer = importlib.import_module("normops._graph.trace")
-        trace, failure = tracer.Trace(self.name, self.keep_dtype), None
-        with _tracing:
-            self.traces = [each for each in self.traces if each.is_alive]
+        tracing = importlib.import_module("normops._graph.trace")  # It brings SymPy in.
+        trace, reason = None, ""
+        with _tracing, _report.muted():
             try:
                 if len(self.traces) >= MAX_TRACES:
-                    raise tracer.Untraceable(self._warn_of_limit(module))
-                result = trace.record(module, args, kwargs)
-            except tracer.Untraceable as error:
-                failure = error.args[0]
-        if failure:
-            self._leave(module, args, kwargs, failure)
-            result = module.forward(*args, **kwargs)
-            self.verdict = failure  # only now: it may be the input that was at fault
+                    raise tracing.Refusal(self._warn_of_limit(module))
+                trace = tracing.Trace(module, args, kwargs, self.history, self)
+            except tracing.Refusal as refusal:
+                log.debug("%s runs its own code", type(module), exc_info=True)
+                reason = str(refusal)
+        if trace is None:
+            result = self._own_code(module, args, kwargs, reason)
+            self.verdict = reason  # If the call raised, its input may have been at fault.
             return result
-        if trace.fuses:
-            self.traces = [*self.traces, trace]
-            if (result := trace.replay(module, args, kwargs)) is not trace.MISS:
-                self._note(True)
-                return result
-            self.verdict = "its trace does not fit the call that made it"
-        else:
+        if not trace.fuses:
             self._retire(module, trace.rows)
-            if result is not trace.MISS:
-                return result
-        self._leave(module, args, kwargs, self.verdict or "")
-        return module.forward(*args, **kwargs)
+            return self._own_code(module, args, kwargs, "")
+        self.traces = [*self.traces, trace]
+        if (result := trace.replay(module, args, kwargs)) is trace.MISS:
+            return self._own_code(module, args, kwargs, "it changed while it was being traced")
+        return self._outcome(trace, result, module, args, kwargs)
 
     def _retire(self, module: nn.Module, rows: list[_report.Row]) -> None:
         """It has nothing to fuse, so nor have its parts, unless this call has passed a norm by."""
@@ -168,7 +169,7 @@ class Fuser:
         reason = f"it has been traced {MAX_TRACES} times"
         warnings.warn(
             f"normops.fuse fuses a {type(module).__name__} only in part from now on: {reason}. "
-            "An argument or an attribute keeps changing; TORCH_LOGS=guards shows what is checked.",
+            "An argument or an attribute keeps changing; the logger 'normops' shows the guards.",
             stacklevel=1,
         )
         return reason

@@ -18,6 +18,7 @@ from .patterns import (
     CONVOLUTIONS,
     DROPOUTS,
     FUSED_ACTIVATIONS,
+    INFALLIBLE,
     MEANS,
     MULTIPLIES,
     PRELUS,
@@ -73,10 +74,36 @@ def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
         candidates.append(grown)
     # In other layouts, fake tensors do not always have the strides that real ones get.
     for each in reversed(candidates):
-        if strides.format_of(value(node)) and strides.format_of(value(each.nodes[-1])):
+        has_format = strides.format_of(value(node)) and strides.format_of(value(each.nodes[-1]))
+        if has_format and _keeps_order(each, effects):
             each = _with_shift(each, effects, taken) or each
             return _with_conv_bias(each, effects) or each
     raise Skipped("its result is neither contiguous nor channels last")
+
+
+def _keeps_order(found: Match, effects: Effects) -> bool:
+    """Whether an interrupted call leaves the same changes behind as it does in stock.
+
+    The fused op runs at the place of its last node. An error can come before that. So can the end
+    of a checkpoint's second pass, which stops at the last op that saves a tensor.
+    """
+    first, last = found.nodes[0], found.nodes[-1]
+    if first is last or not found.eager:
+        return True
+    passed = [node for node in effects.between(first, last) if node not in found.nodes]
+    changes = [node for node in passed if effects.is_visible(node)]
+    # BatchNorm changes its buffers before it saves, so a second pass never stops short of that.
+    saves_last = found.activation or not changes or "batch_norm" in name_of(changes[-1])
+    if value(last).requires_grad and not saves_last:
+        return False
+    if not (found.training and found.tensors.running_mean):
+        return True
+    if any(node.target not in INFALLIBLE for node in passed):
+        return False
+    if not value(first).requires_grad:
+        return not any(value(node).requires_grad for node in (*passed, last))
+    # InstanceNorm changes its buffers after it saves, and only an activation undoes that order.
+    return found.norm == "batch_norm" or bool(found.activation) or not (passed or found.scale)
 
 
 def _norm_of(found: Match) -> Norm:

@@ -1,4 +1,4 @@
-"""The ops that a fused norm is made of, as they stand in a Dynamo graph.
+"""The ops that a fused norm is made of, as they stand in a traced graph.
 
 Each table has a function with the signature of an op that it knows. So arguments are read as Python
 would bind them, and a call with any other argument, such as `out`, matches nothing.
@@ -166,6 +166,17 @@ DROPOUTS: Table = dict.fromkeys(
     [F.dropout, F.dropout1d, F.dropout2d, F.dropout3d],
     lambda input, p=0.5, training=True, inplace=False: p == 0 or training is False,
 )
+
+POOLS = {  # Each has the rank of its batched input.
+    getattr(F, f"{kind}_pool{rank}"): 2 + int(rank[0])
+    for kind in ("max", "avg", "adaptive_avg")
+    for rank in RANKS
+}
+# Each returns one tensor, and cannot fail once it has taken fake tensors, unless memory runs out.
+INFALLIBLE = {
+    *NORMS, *FUSED_ACTIVATIONS, *ADDS, *MULTIPLIES, *PRELUS, *CONVOLUTIONS, *DROPOUTS, *MEANS,
+    *POOLS, F.interpolate, F.linear, F.pad, torch.cat, "contiguous", "to", "reshape", "view",
+}  # fmt: skip
 
 
 def read(table: Table, node: Node) -> Any:

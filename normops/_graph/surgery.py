@@ -7,12 +7,13 @@ import torch
 from torch.fx import Node
 
 from .._fused import schemas
+from .._planner.spec import COPIES
 from .._runtime.signature import CHANNELS_LAST, name_of
 from . import strides
 from .consumers import narrowed
 from .convolutions import layouts
 from .effects import Effects, value
-from .patterns import Match, asks_for_shape
+from .patterns import NORMS, Match, asks_for_shape
 
 ARGUMENTS = "x", "weight", "bias", "running_mean", "running_var", "residual", "shift", "prelu"
 
@@ -57,7 +58,7 @@ def _saves(found: Match) -> str:
 def _needs_copy(found: Match, effects: Effects) -> set[str]:
     """The tensors that we would save, that stock would not, and that the caller could write to.
 
-    Parameters are left out: an optimizer's step before backward fails in stock as well.
+    A compiler saves parameters as it likes, with or without us, so they are left out for it.
     """
     first, last, tensors = value(found.nodes[0]), value(found.nodes[-1]), found.tensors
     if not last.requires_grad:
@@ -69,23 +70,43 @@ def _needs_copy(found: Match, effects: Effects) -> set[str]:
         for node in (tensors.x, tensors.weight, tensors.bias)
     )
     as_given = differentiated and first.dtype == x.dtype and not found.spelling
+    is_cast = tensors.weight and value(tensors.weight).dtype != first.dtype and found.groups
     recomputes = found.activation is not None and not found.saves_output
     unsaved = {
         "x": "x" in _saves(found)
         and not (as_given and (found.norm == "batch_norm" or x.is_contiguous())),
-        "weight": not as_given or found.norm == "instance_norm",
+        "weight": not differentiated
+        or found.norm == "instance_norm"
+        or is_cast
+        or _is_spelled(found),
         "bias": recomputes or found.scale,
         "offset": recomputes,
-    } | dict.fromkeys(["shift", "conv_bias", "scale", "prelu"], True)
+        "shift": not found.conv_bias,  # The sum of the two is a new tensor.
+        "conv_bias": not found.shift,
+    } | dict.fromkeys(["scale", "prelu"], True)
     return {
         name
         for name, node in found.operands.items()
-        if unsaved.get(name) and effects.is_exposed(node) and not _is_parameter(node)
+        if unsaved.get(name)
+        and effects.is_exposed(node)
+        and (found.eager or not isinstance(value(node), torch.nn.Parameter))
     }
 
 
-def _is_parameter(node: Node) -> bool:
-    return isinstance(value(node), torch.nn.Parameter)
+def _is_spelled(found: Match) -> bool:
+    return found.nodes[0].target not in NORMS
+
+
+def _copied_by_kernel(found: Match, copied: set[str]) -> dict[str, str]:
+    """Return those of `copied` that the kernel copies, with their letters in `saves`."""
+    reaches = {"conv_bias": "shift", "offset": "bias"}
+    # The product with a scale saves its factors, before the kernel sees them.
+    folded = {"weight", "bias"} if found.scale else set()
+    return {
+        name: COPIES[reaches.get(name, name)]
+        for name in sorted(copied - folded - {"x", "scale"})
+        if found.eager
+    }
 
 
 def _insert(before: Node, like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -162,7 +183,8 @@ def _replace(
         for user in list(filter(asks_for_shape, node.users)):
             user.replace_input_with(node, arguments["x"])
 
-    for name in sorted(copied):
+    by_kernel = _copied_by_kernel(found, copied)
+    for name in sorted(copied - by_kernel.keys()):
         arguments.change(name, "clone")
     for name in ("weight", "bias", "running_mean", "running_var", "prelu"):
         if name in operands and value(operands[name]).dim() != 1:
@@ -181,7 +203,7 @@ def _replace(
     fused = _insert(
         last, last, schemas.fused_norm, *(arguments[name] for name in ARGUMENTS), found.norm,
         found.groups, found.training, found.momentum, found.eps, found.activation,
-        found.negative_slope, name_of(dtype), _saves(found),
+        found.negative_slope, name_of(dtype), _saves(found) + "".join(by_kernel.values()),
     )  # fmt: skip
     new = [*arguments.nodes, fused]
     if found.permutation:

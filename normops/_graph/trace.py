@@ -1,120 +1,78 @@
-"""Trace a module's `forward` with Dynamo, and keep the rewritten graph to run it eagerly."""
+"""One trace of a module's `forward`: its guards, and its rewritten graph, which runs eagerly."""
 
-import random
-import types
-import warnings
-from collections.abc import Callable
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, nn
 
 from .. import _compat, _report
-from .effects import may_switch_state, name_of
+from .._trace.tracer import Tracer
+from .._trace.values import Refusal as Refusal
+from .effects import Effects
 from .rewrite import rewrite_for_eager
 
-MISS = object()
-
-# These return no tensor, yet leave nothing but the grad mode to put back after an error.
-HARMLESS = {"_set_grad_enabled", "_log_api_usage_once", "_check", "_assert", "_assert_scalar"}
-
-
-class Untraceable(Exception):
-    """The argument says why."""
-
-
-class _Traced(Exception):
-    """Stops the call that made a trace, before its graph runs."""
-
-
-def _entry(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Python runs this only if Dynamo's guards have failed."""
-    return module.forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else MISS
+log = logging.getLogger("normops")
 
 
 class Trace:
-    """Dynamo keeps its results on code objects, so each trace has one of its own. That leaves the
-    user's caches and limits alone, and lets the caller choose the order in which to try them.
+    """Making one raises Refusal if a graph could not do exactly what the module's code does."""
 
-    Traces of one `name` make those sizes dynamic in which they differ.
-    """
+    MISS = object()  # The trace does not fit the call.
+    FAILED = object()  # The graph raised before it changed anything, and the code has a handler.
 
-    MISS = MISS
+    def __init__(
+        self, module: nn.Module, args: Any, kwargs: Any, history: dict[str, Any], fuser: Any
+    ) -> None:
+        tracer = Tracer(history, type(fuser))
+        graph = tracer.trace(module, args, kwargs)
+        effects, recorder = Effects(graph.graph), tracer.recorder
+        written = [name for name in recorder.tensors if effects.is_changed(recorder.inputs[name])]
+        self.has_handler = bool(tracer.handler)
+        if tracer.handler and (written or tracer.changes or recorder.draws):
+            raise Refusal("it has a try, and changes state or draws random numbers", tracer.handler)
+        if written:
+            self._guard_aliasing(tracer, written)
+        matches, self.rows = rewrite_for_eager(graph, fuser.keep_dtype)
+        self.fuses = bool(matches)
+        recorder.guard_tensors()
+        tracer.guard_identities()
+        inputs = list(recorder.inputs)
+        self.guards, self.forward = tracer.guards.compile(inputs), graph.forward
+        log.debug("traced %s:\n%s%s", type(module), tracer.guards.source(inputs), graph.code)
+        for node in graph.graph.nodes:
+            node.meta.clear()
 
-    def __init__(self, name: str, keep_dtype: bool) -> None:
-        code = _entry.__code__.replace(co_name=name)
-        self.entry = types.FunctionType(code, dict(globals()))  # Dynamo adds its own
-        self.keep_dtype = keep_dtype
-        self.rows: list[_report.Row] = []
-        self.fuses = False
-
-    def record(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Returns MISS, or else the result of a `forward` that has no tensor op, and so has run."""
-        recording, refusals, rows = [True], list[str](), self.rows
-
-        def backend(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
-            if reason := _refusal(graph):
-                refusals.append(reason)
-            else:
-                matches, rows[:] = rewrite_for_eager(graph, self.keep_dtype)
-                self.fuses = bool(matches)
-            return _runner(graph.forward, rows, recording)
-
-        state = random.getstate()  # Dynamo's code draws its numbers before it calls the graph
-        try:
-            with (
-                _compat.settings_for_eager_graphs(),
-                _compat.faithful_tracing(),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")
-                return torch.compile(self.entry, backend=backend, fullgraph=True)(
-                    module, args, kwargs
-                )
-        except _Traced:
-            random.setstate(state)
-            if refusals:
-                raise Untraceable(refusals[0]) from None
-            return MISS
-        except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            raise Untraceable(f"Dynamo cannot trace it ({first_line:.80})") from error
-        finally:
-            recording.clear()
+    @staticmethod
+    def _guard_aliasing(tracer: Tracer, written: list[str]) -> None:
+        """The rewrite takes it that a write to one input changes no other."""
+        guards, tensors = tracer.guards, tracer.recorder.tensors
+        groups = written, [name for name in tensors if name not in written]
+        if not _are_apart(*([tensors[name][0] for name in names] for names in groups)):
+            raise Refusal("it writes to a tensor that shares memory with another", tracer.entry)
+        lists = (f"[{', '.join(names)}]" for names in groups)
+        guards.require(f"{guards.constant(_are_apart)}({', '.join(lists)})")
 
     def replay(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Returns MISS if the trace does not fit this call."""
-        return _compat.run_compiled(self.entry, module, args, kwargs)
-
-    @property
-    def is_alive(self) -> bool:
-        """`torch.compiler.reset()` drops it."""
-        return _compat.is_compiled(self.entry)
-
-
-def _refusal(graph: fx.GraphModule) -> str | None:
-    """Run eagerly, a subgraph is not the code that it came from: a checkpoint saves everything."""
-    for node in graph.graph.nodes:
-        if _compat.is_higher_order(node.target):
-            return f"it calls {node.target.name()}"
-        if may_switch_state(node) and name_of(node) not in HARMLESS:
-            return f"it calls {name_of(node)}"
-    return None
-
-
-def _runner(
-    forward: Callable[..., Any], rows: list[_report.Row], recording: list[bool]
-) -> Callable[..., Any]:
-    def run(*inputs: Any) -> Any:
-        if recording:
-            raise _Traced
+        """Return the call's result, or MISS, or FAILED."""
+        if (inputs := self.guards(module, args, kwargs)) is None:
+            return self.MISS
         if _report.active:
-            _report.add(rows)
+            _report.add(self.rows)
         grad_mode = torch.is_grad_enabled()
         try:
-            return forward(*inputs)
-        except BaseException:
-            torch.set_grad_enabled(grad_mode)  # a graph has no `with`
-            raise
+            return self.forward(*inputs)
+        except BaseException as error:
+            torch.set_grad_enabled(grad_mode)  # A graph has no `with`.
+            retries = self.has_handler and isinstance(error, Exception)
+            if not retries or _compat.stops_recomputation(error):
+                raise
+        return self.FAILED
 
-    return run
+
+def _are_apart(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    storages = set(map(_compat.real_storage_id, written))
+    return len(storages) == len(written) and storages.isdisjoint(
+        map(_compat.real_storage_id, others)
+    )

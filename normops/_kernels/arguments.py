@@ -20,6 +20,11 @@ class Tensors(NamedTuple):
     mean: Any = None  # with `MathConfig.packed`, this holds rstd as well
     rstd: Any = None
     out: Any = None  # y forward, dx backward
+    # Forward's copies of the vectors, for backward to read where the caller may change those.
+    weight_copy: Any = None
+    bias_copy: Any = None
+    shift_copy: Any = None
+    prelu_copy: Any = None
     dresidual: Any = None
     dweight: Any = None
     dbias: Any = None
@@ -68,6 +73,7 @@ class Sizes(NamedTuple):
     terms_at: Any = 0  # where these regions of scratch start
     errors_at: Any = 0
     tiles: Any = 0  # short sets: of all programs together
+    vector_length: Any = 0  # the tensor's own channels, however the kernel sees them
     # `reciprocal` of each size that the kernel divides by.
     inv_width: Any = None
     inv_groups: Any = None
@@ -162,7 +168,7 @@ class LaunchConfig:
     warps: int
     nvidia: bool = False  # may use PTX
     pdl: bool = False  # programmatic dependent launch: starts before the previous kernel ends
-    pdl_early: bool = False  # may load its inputs before it waits for that kernel
+    pdl_follows: bool = False  # that kernel is an earlier launch of the same call
     pdl_trigger: bool = False  # lets the next launch start early
 
 

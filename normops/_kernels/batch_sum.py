@@ -34,7 +34,7 @@ def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
     second, third, first_lost, second_lost, third_lost = first, first, first, first, first
     start = 0
     while start < terms:
-        if cfg.launch.pdl_early:
+        if cfg.launch.pdl_follows:
             gdc_wait()  # inside the loop, so that hoisted address arithmetic runs before it
         term = start + tl.arange(0, ROWS)[None, :]
         pointers = term_pointers(ptr, size, sample * size.terms + term, channel[:, None])

@@ -282,3 +282,25 @@ def apply(coeffs, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     rstd, mean_lo = per_channel(coeffs[1], size, cfg), per_channel(coeffs[2], size, cfg)
     given = mean, folded(params, rstd, mean_lo, ptr, cfg)
     apply_loop(normalize, given, tiles, ptr, size, job, cfg)
+
+
+@triton.jit
+def copy_vector(source, target, rows, index, size, cfg: tl.constexpr):
+    if target is not None:
+        LANES: tl.constexpr = 32 * cfg.launch.warps
+        start, length = index.to(tl.int64) * LANES, size.vector_length.to(tl.int64) * rows
+        while start < length:
+            place = start + tl.arange(0, LANES)
+            tl.store(target + place, tl.load(source + place, place < length), place < length)
+            start += size.programs.to(tl.int64) * LANES
+
+
+@triton.jit
+def copy_vectors(index, ptr, size, cfg: tl.constexpr):
+    """The first programs do this once they have finished, which spares each copy a launch."""
+    rows = size.samples if cfg.math.per_sample else 1
+    copy_vector(ptr.weight, ptr.weight_copy, rows, index, size, cfg)
+    copy_vector(ptr.bias, ptr.bias_copy, rows, index, size, cfg)
+    copy_vector(ptr.prelu, ptr.prelu_copy, 1, index, size, cfg)
+    rows = size.samples if cfg.math.shift_per_sample else 1
+    copy_vector(ptr.shift, ptr.shift_copy, rows, index, size, cfg)

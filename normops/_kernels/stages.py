@@ -30,10 +30,13 @@ class Steps(NamedTuple):
 
 @triton.jit
 def wait_for_previous_launch(cfg: tl.constexpr):
-    """A call's first launch waits before it triggers, so later ones may load the inputs early."""
-    if cfg.launch.pdl and not cfg.launch.pdl_early:
+    """No load may come before this: only the wait makes earlier kernels' writes visible."""
+    # A merge is short, so the launch after it starts while the merge still waits.
+    if cfg.launch.pdl_trigger and cfg.launch.pdl_follows:
+        gdc_launch_dependents()
+    if cfg.launch.pdl:
         gdc_wait()
-    if cfg.launch.pdl_trigger:
+    if cfg.launch.pdl_trigger and not cfg.launch.pdl_follows:
         gdc_launch_dependents()
 
 
@@ -113,8 +116,6 @@ def reduce(index, steps, ptr, size, scalars, cfg: tl.constexpr):
 def merge(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     job = start_job(index, size, cfg)
     params = steps.load_parameters(ptr, size, job, scalars, cfg)
-    if cfg.launch.pdl_early:
-        gdc_wait()
     totals = steps.merge(ptr, size, job, scalars, cfg)
     coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
     if ptr.out is not None:
@@ -125,12 +126,8 @@ def merge(index, steps, ptr, size, scalars, cfg: tl.constexpr):
 @triton.jit
 def apply(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     job = start_job(index, size, cfg)
-    if cfg.launch.pdl_early and cfg.math.reuse_dz:
-        gdc_wait()  # what reduce writes cannot be fetched early
     tiles = load_last_tiles(ptr, size, job, cfg)
     params = steps.load_parameters(ptr, size, job, scalars, cfg)
-    if cfg.launch.pdl_early:
-        gdc_wait()
     if cfg.launch.stage == "pipelined":
         while tl.atomic_add(ptr.counters + 1 + job.block, 0, sem="acquire") < size.parts:
             pass
@@ -197,14 +194,14 @@ def normops_kernel(
     eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
     samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
     row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
-    terms_at, errors_at, tiles,
+    terms_at, errors_at, tiles, vector_length,
     inv_width, inv_groups, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     cfg: tl.constexpr,
 ):  # fmt: skip
     size = Sizes(
         samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
         row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
-        terms_at, errors_at, tiles,
+        terms_at, errors_at, tiles, vector_length,
         inv_width, inv_groups, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     )  # fmt: skip
     scalars = Scalars(constant(eps, cfg), constant(momentum, cfg), constant(negative_slope, cfg))
@@ -221,9 +218,18 @@ def normops_kernel(
             forward.load_parameters, forward.reduce, forward.merge,
             forward.coefficients, forward.store_per_set, forward.apply,
         ), ptr, size, scalars, cfg)  # fmt: skip
+        if cfg.launch.stage != "reduce" and cfg.launch.stage != "merge":
+            if cfg.launch.stage != "batch_sum":
+                forward.copy_vectors(index, ptr, size, cfg)
 
 
 @triton.jit
 def empty_kernel():
     """Compiled to find out whether Triton works at all."""
     pass
+
+
+@triton.jit
+def cluster_probe():
+    """Compiled to find out whether ptxas knows the newest instruction that clusters need."""
+    publish()

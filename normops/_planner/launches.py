@@ -70,7 +70,7 @@ def launches_for(
             tiling.row_steps, tiling.span_chunks, tiling.span_steps, programs,
             ranks or parts, schedule.lag, 0, terms, terms_at, errors_at,
         )  # fmt: skip
-        tile = _tile_config(stage, schedule, tiling)
+        tile = _tile_config(stage, schedule, tiling, hardware)
         cluster = (parts if stage == "cluster" else 1) * (problem.samples if spans_batch else 1)
         if stage == "cluster" or spans_batch:
             shown = PARTIAL_BYTES * (tile.groups + spans_batch * tile.channels)
@@ -137,15 +137,22 @@ def _short_sets(
 
 
 def _chained(launches: list[Launch], hardware: Hardware) -> tuple[Launch, ...]:
+    # The planner counts in warps of 32 threads. Wider warps hold the same threads.
+    launches = [
+        _with_launch(each, warps=ceil_div(each.config.launch.warps * WARP, hardware.lanes))
+        for each in launches
+    ]
     if hardware.pdl:
         launches = [
-            _with_launch(each, pdl=True, pdl_early=index > 0, pdl_trigger=index < len(launches) - 1)
+            _with_launch(
+                each, pdl=True, pdl_follows=index > 0, pdl_trigger=index < len(launches) - 1
+            )
             for index, each in enumerate(launches)
         ]
     return tuple(each._replace(sizes=each.sizes.with_reciprocals()) for each in launches)
 
 
-def _tile_config(stage: str, schedule: Schedule, tiling: Tiling) -> TileConfig:
+def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardware) -> TileConfig:
     problem, groups = schedule.problem, power_of_two(tiling.block_groups)
     if problem.width == 1:
         grouping = "channel"
@@ -155,7 +162,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling) -> TileConfig:
         even = groups == 1 or not problem.uneven
         grouping = "even" if even else "uneven"
     # Triton gives a vector to each thread, along the contiguous axis and then along the rows.
-    covered = tiling.warps * WARP * tiling.vector
+    covered = max(tiling.warps * WARP, hardware.lanes) * tiling.vector
     contiguous = tiling.channels if problem.channels_last else tiling.span
     # Programs go in memory order, unless a set's must be adjacent.
     inner = problem.channels_last or (problem.rows > 1 and stage in ("reduce", "apply"))

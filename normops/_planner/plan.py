@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     pointers: Tensors  # what every launch gets: a Signature with its slot, or None
     scalars: tuple[int, ...]
     copies_out: tuple[Copy, ...]
+    last_copies: tuple[Copy, ...]  # these come after the autograd node has saved its tensors
     mutated: tuple[int, ...]  # arguments that are written to
     bumps_versions: bool  # of those
     results: tuple[int, ...]
@@ -57,23 +58,29 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
     outputs = {name: allocate(like) for name, like in _present(spec.outputs).items()}
     tensors, mutated = inputs | outputs, RUNNING if spec.running == "update" else ()
 
-    order, pointers, copies_in, copies_out = _memory_order(spec), {}, [], []
+    order, pointers = _memory_order(spec), {}
+    copies_in, copies_out, last_copies = list[Copy](), list[Copy](), list[Copy]()
     for name, tensor in tensors.items():
         full = name in FULL_SIZE
         strides = (
             layout.strides_in(order, tensor.shape) if full else layout.contiguous(tensor.shape)
         )
         misaligned = full and "signs" in tensors and not tensor.aligned  # they need whole vectors
-        if misaligned or not layout.has_layout(tensor, strides):
+        waits = name in mutated and spec.updates_last
+        if misaligned or waits or not layout.has_layout(tensor, strides):
             pointers[name] = staging = allocate(tensor._replace(strides=strides))
             if name in inputs:
                 copies_in.append(Copy(staging.slot, tensor.slot))
             if name in outputs or name in mutated:
-                copies_out.append(Copy(tensor.slot, staging.slot))
+                (last_copies if waits else copies_out).append(Copy(tensor.slot, staging.slot))
         elif tensor.slot != ABSENT:
             pointers[name] = tensor
 
     name, (launches, scratch, counters) = _launches(spec, hardware, choice)
+    launches = tuple(
+        each._replace(sizes=each.sizes._replace(vector_length=spec.inputs.x.shape[1]))
+        for each in launches
+    )
     if scratch:
         wide = accumulation_type(spec.inputs.x.dtype)
         pointers["scratch"] = allocate(layout.dense([scratch], wide))
@@ -92,7 +99,10 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
     results, node = slots_of(spec.returns), spec.derivative
     if node:
         node = node._replace(
-            inputs=slots_of(node.inputs), saved=slots_of(node.saved), scalars=slots_of(node.scalars)
+            inputs=slots_of(node.inputs),
+            saved=slots_of(node.saved),
+            scalars=slots_of(node.scalars),
+            copies=tuple(map(slots_of, node.copies)),
         )
     return Plan(
         schedule=name,
@@ -103,6 +113,7 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
         pointers=Tensors(**pointers),
         scalars=slots_of(spec.scalars._fields),
         copies_out=tuple(copies_out),
+        last_copies=tuple(last_copies),
         mutated=slots_of(mutated),
         bumps_versions=spec.bumps_versions,
         results=results,

@@ -74,6 +74,7 @@ class Hardware:
     multiprocessors: int = 64
     l2_bytes: int = 0
     nvidia: bool = False  # programs may wait for earlier ones, and may prefetch
+    lanes: int = 32  # of a warp
     pdl: bool = False  # programmatic dependent launch
     cluster: int = 1  # the most programs in a thread block cluster
     shared_bytes: int = 0  # the most shared memory that a program can have

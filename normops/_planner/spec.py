@@ -31,6 +31,10 @@ class Signature(NamedTuple):
 Maybe = Signature | None  # of an optional tensor
 
 
+# The letter in `Norm.saves` that has forward copy each vector.
+COPIES = {"weight": "w", "bias": "b", "shift": "h", "prelu": "p"}
+
+
 class Scalar(NamedTuple):
     """A float argument. A plan holds its place and not its value, so it serves any value."""
 
@@ -89,6 +93,8 @@ class Derivative(NamedTuple):
     saved: tuple[Any, ...]
     scalars: tuple[Any, ...]
     constants: tuple[Any, ...]
+    # Pairs of a saved copy and its input. In a second derivative, the copy stands for the input.
+    copies: tuple[tuple[Any, ...], ...] = ()
 
 
 class Spec(NamedTuple):
@@ -106,6 +112,8 @@ class Spec(NamedTuple):
         None  # "update" the inputs of that name, or "store" the batch's as outputs
     )
     bumps_versions: bool = False  # of the running statistics that it updates
+    # Update them only once backward's tensors are saved. A checkpoint's second pass may stop there.
+    updates_last: bool = False
     derivative: Derivative | None = None  # None where the op has a derivative of its own
     # A memory format to copy the first argument to beforehand, where autograd sees it, so that
     # backward finds the copy and need not repeat it. `inputs.x` describes the copy.

@@ -15,6 +15,9 @@ from .._planner.spec import ABSENT, Derivative
 
 def attach(derivative: Any, values: Any, result: Any) -> Tensor:
     """Give `values[result]`, which is computed already, its node. `values` is indexed by slots."""
+    for copy, source in derivative.copies:
+        if values[source].requires_grad:
+            values[copy] = _compat.with_history_of(values[source], values[copy])
     return _apply((derivative, values, result), *[values[slot] for slot in derivative.inputs])
 
 

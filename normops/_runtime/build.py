@@ -9,6 +9,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import uuid
 from pathlib import Path
 
 import torch
@@ -63,19 +64,22 @@ def build(path: Path) -> None:
     """Returns once `path` is intact. Of several processes, one compiles and the others wait."""
     import fcntl  # which Windows, where normops only has to import, lacks
 
-    work = path.with_suffix(".tmp")
-    arguments = command(work / path.name)
+    command(path)  # This raises if there is no compiler.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path.with_suffix(".lock"), "w") as lock:
-            # The kernel drops this kind of lock when we die, and a forked child does not hold it.
-            fcntl.lockf(lock, fcntl.LOCK_EX)
+            work = path.with_suffix(".tmp")
+            try:
+                # This kind of lock ends with its process, and a forked child does not hold it.
+                fcntl.lockf(lock, fcntl.LOCK_EX)
+            except OSError:  # Some network file systems have no locks, so each process builds.
+                work = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
             if is_intact(path):
                 return
             shutil.rmtree(work, ignore_errors=True)  # what a killed build left
             work.mkdir()
             try:
-                _compile(arguments, work)
+                _compile(command(work / path.name), work)
                 content = (work / path.name).read_bytes()
                 (work / path.name).write_bytes(content + hashlib.sha256(content).digest())
                 (work / path.name).replace(path)

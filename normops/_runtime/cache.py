@@ -12,6 +12,7 @@ from .. import _compat
 from .._planner.choice import Choice
 from .._planner.problem import VECTOR_BYTES
 from .._planner.spec import Scalar
+from .device import context_id
 from .signature import signature_of
 
 MAX_ENTRIES = 1024
@@ -52,7 +53,7 @@ class Cache:
         self._lists = [slot for slot, kind in enumerate(kinds) if kind.startswith("List")]
         others = sorted({*range(len(kinds))} - {*self._floats, *tensors, *self._lists})
         self.tensors_of, self._constants_of = _getter(tensors), _getter(others)
-        self._made = functools.lru_cache(MAX_ENTRIES)(make)
+        self._made = functools.lru_cache(MAX_ENTRIES)(lambda _, *described: make(*described))
         self._alike: Any = functools.lru_cache(MAX_ENTRIES)(lambda *key: [])
         clearers.extend((self._made.cache_clear, self._alike.cache_clear))
 
@@ -65,13 +66,14 @@ class Cache:
         key = [None if t is None else (address(t) or 1) % VECTOR_BYTES for t in tensors]
         for slot in self._lists:
             key += args[slot]
-        entries = self._alike(Tensor.size(tensors[0]), self._constants_of(args), *key)
+        context = context_id(tensors[0].device)
+        entries = self._alike(context, Tensor.size(tensors[0]), self._constants_of(args), *key)
         present = [t for t in tensors if t is not None]
         for matches, found in entries:
             if matches(*present):
                 return found
         with _compat.unobserved():
-            found = self._made(*map(self._describe, range(len(args)), args))
+            found = self._made(context, *map(self._describe, range(len(args)), args))
         matches = _compat.tensor_guards(present)
         if matches(*present):  # they never pass a tensor that is given twice
             entries[:] = (matches, found), *entries[: MAX_ALIKE - 1]

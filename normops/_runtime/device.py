@@ -1,6 +1,7 @@
 """What the planner and the executors need from a device: its description, and memory on it."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from .. import _compat
 from .._planner.problem import Hardware
 from . import driver
 
-MAX_CLUSTER = 16  # the launcher asks how many of them fit on this device
+MAX_CLUSTER = 16
 
 
 def is_interpreted() -> bool:
@@ -24,20 +25,35 @@ def is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip and not is_interpreted()
 
 
+def launches_directly(device: torch.device) -> bool:
+    return is_nvidia(device) and driver.is_available()
+
+
 @functools.cache
 def hardware_of(device: torch.device) -> Hardware:
+    """Describe the device. Only the launcher can find out how large its clusters may be."""
     if device.type != "cuda":
         return Hardware()
     card, nvidia = torch.cuda.get_device_properties(device), is_nvidia(device)
-    attribute = functools.partial(driver.device_attribute, index=device.index)
-    return Hardware(
-        card.multi_processor_count,
-        card.L2_cache_size,
-        nvidia,
+    hardware = Hardware(
+        card.multi_processor_count, card.L2_cache_size, nvidia, card.warp_size,
         pdl=nvidia and card.major >= 9,
-        cluster=MAX_CLUSTER if nvidia and attribute(driver.DEVICE_CLUSTER_LAUNCH) else 1,
-        shared_bytes=attribute(driver.DEVICE_MAX_SHARED_BYTES) if nvidia else 0,
+    )  # fmt: skip
+    if not launches_directly(device):
+        return hardware
+    attribute = functools.partial(driver.device_attribute, index=device.index)
+    return dataclasses.replace(
+        hardware,
+        cluster=MAX_CLUSTER if attribute(driver.DEVICE_CLUSTER_LAUNCH) else 1,
+        shared_bytes=attribute(driver.DEVICE_MAX_SHARED_BYTES),
     )
+
+
+def context_id(device: torch.device) -> int:
+    """A plan serves one CUDA context: a green context has only some of the multiprocessors."""
+    if device.type != "cuda" or not driver.is_available():
+        return 0
+    return driver.context_id(_compat.current_raw_stream(device.index))
 
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -2,11 +2,13 @@
 launch: a config, and one buffer with all the parameters.
 """
 
+import contextlib
 import ctypes
 import functools
 import struct
 import sys
-from ctypes import byref, c_char_p, c_int, c_void_p
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any
 
 # From cuda.h.
@@ -20,11 +22,21 @@ DEFAULT_SHARED_BYTES = 48 * 1024  # a kernel must ask for more
 _ATTRIBUTE = struct.Struct("i4x3I52x")  # CUlaunchAttribute
 _CONFIG = struct.Struct("7I2PI4x")  # CUlaunchConfig
 _Extra: Any = c_char_p * 5
+_binaries: list[bytes] = []  # The driver may read one again, when another context first needs it.
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def is_available() -> bool:
+    """Windows has no library of this name. Triton's own launch serves there."""
+    try:
+        return bool(_library())
+    except OSError:
+        return False
 
 
 def _call(name: str, *args: Any) -> None:
@@ -34,10 +46,10 @@ def _call(name: str, *args: Any) -> None:
         raise RuntimeError(f"normops: CUDA error in {name}: {(message.value or b'').decode()}")
 
 
-def _query(name: str, kind: Any, *args: Any) -> Any:
-    """For the calls that give their result through the first parameter."""
+def _query(name: str, kind: Any, *args: Any, last: bool = False) -> Any:
+    """For the calls that give their result through the first parameter, or through the last."""
     result = kind()
-    _call(name, byref(result), *args)
+    _call(name, *((*args, byref(result)) if last else (byref(result), *args)))
     return result.value
 
 
@@ -56,15 +68,44 @@ def ensure_context(index: int) -> None:
         _call("cuCtxSetCurrent", c_void_p(primary_context(index)))
 
 
-def load(binary: bytes, name: str, shared: int, clusters: bool) -> int:
-    """The function, in the current context. It is never unloaded: a CUDA graph may hold it."""
-    module = c_void_p(_query("cuModuleLoadData", c_void_p, binary))
-    function = _query("cuModuleGetFunction", c_void_p, module, name.encode())
+def context_of(stream: int) -> int | None:
+    """Return the context that runs the stream's kernels, which need not be the current one."""
+    context = c_void_p()
+    _library().cuStreamGetCtx(c_void_p(stream), byref(context))
+    return context.value
+
+
+def context_id(stream: int) -> int:
+    """Identify that context, or return 0 if there is none. A new one may reuse an old address."""
+    context = context_of(stream)
+    return _query("cuCtxGetId", c_uint64, c_void_p(context), last=True) if context else 0
+
+
+@contextlib.contextmanager
+def in_context_of(stream: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", c_void_p(context_of(stream)))
+    try:
+        yield
+    finally:
+        _query("cuCtxPopCurrent_v2", c_void_p)
+
+
+def load(binary: bytes, name: str, shared: int, clusters: bool, index: int) -> int:
+    """Return a kernel that any context can run. It is never unloaded: a CUDA graph may hold it."""
+    _binaries.append(binary)
+    library = _query("cuLibraryLoadData", c_void_p, binary, None, None, 0, None, None, 0)
+    kernel = c_void_p(_query("cuLibraryGetKernel", c_void_p, c_void_p(library), name.encode()))
+    device = _query("cuDeviceGet", c_int, index)
     if shared > DEFAULT_SHARED_BYTES:
-        _call("cuFuncSetAttribute", c_void_p(function), FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared)
-    if clusters:  # and for more than eight blocks in one
-        _call("cuFuncSetAttribute", c_void_p(function), FUNCTION_NON_PORTABLE_CLUSTERS, 1)
-    return function
+        _call("cuKernelSetAttribute", FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared, kernel, device)
+    if clusters:  # This allows more than eight blocks in one.
+        _call("cuKernelSetAttribute", FUNCTION_NON_PORTABLE_CLUSTERS, 1, kernel, device)
+    return kernel.value or 0
+
+
+def function_of(kernel: int) -> int:
+    """Load the kernel into the current context."""
+    return _query("cuKernelGetFunction", c_void_p, c_void_p(kernel))
 
 
 @functools.cache
@@ -83,7 +124,7 @@ def attributes(cluster: int = 1, pdl: bool = False) -> tuple[int, int]:
 
 
 def max_cluster(function: int, threads: int, shared: int) -> int:
-    """How many of its blocks this device can run together. A MIG slice may have room for few."""
+    """How many of its blocks the current context can run together."""
     config = _CONFIG.pack(1, 1, 1, threads, 1, 1, shared, 0, *attributes())
     return _query("cuOccupancyMaxPotentialClusterSize", c_int, c_void_p(function), config)
 

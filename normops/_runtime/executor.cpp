@@ -55,7 +55,8 @@ struct Derivative {
   IValue op;
   Ints inputs, saved, scalars;
   std::vector<IValue> constants;
-  auto fields() { return std::tie(op, inputs, saved, scalars, constants); }
+  std::vector<Copy> copies;
+  auto fields() { return std::tie(op, inputs, saved, scalars, constants, copies); }
 };
 
 struct Plan {
@@ -68,15 +69,15 @@ struct Plan {
   int64_t context;  // CUDA's, for direct launches; 0 where Python launches
   std::vector<Launch> direct_launches;
   IValue python_launches;
-  std::vector<Copy> copies_out;
+  std::vector<Copy> copies_out, last_copies;
   Ints mutated;
   bool bumps_versions;
   Ints results;
   std::vector<Derivative> derivative;
   auto fields() {
     return std::tie(counter, relayout, allocations, copies_in, pointers, scalars, context,
-                    direct_launches, python_launches, copies_out, mutated, bumps_versions, results,
-                    derivative);
+                    direct_launches, python_launches, copies_out, last_copies, mutated,
+                    bumps_versions, results, derivative);
   }
 };
 
@@ -138,6 +139,29 @@ int32_t (*current_stream)(int32_t device, void** stream);
 
 std::atomic<bool> observed;
 std::array<std::atomic<int64_t>, 32> counts;
+
+// ---- CUDA
+
+template <class... Parameters>
+auto driver(const char* name) {
+  return (int (*)(Parameters...))dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+}
+
+void* stream_of(at::Device device) {
+  void* stream = nullptr;
+  TORCH_CHECK(!current_stream(device.index(), &stream), "normops: no current CUDA stream");
+  return stream;
+}
+
+// The twin of `context_id` in driver.py.
+int64_t context_id(at::Device device) {
+  static auto get_context = driver<void*, void**>("cuStreamGetCtx");
+  static auto get_id = driver<void*, int64_t*>("cuCtxGetId");
+  void* context = nullptr;
+  int64_t id = 0;
+  if (!get_context(stream_of(device), &context)) get_id(context, &id);
+  return id;
+}
 
 // ---- The cache
 
@@ -248,16 +272,14 @@ void launch_directly(const Plan& plan, const Values& values, at::Device device) 
     int64_t attributes;
     unsigned attribute_count;
   };
-  static void* driver = dlopen("libcuda.so.1", RTLD_NOW);
-  static auto get_context = (int (*)(void**))dlsym(driver, "cuCtxGetCurrent");
-  static auto set_context = (int (*)(int64_t))dlsym(driver, "cuCtxSetCurrent");
-  static auto explain = (int (*)(int, const char**))dlsym(driver, "cuGetErrorString");
-  static auto launch = (int (*)(Config*, int64_t, void**, void**))dlsym(driver, "cuLaunchKernelEx");
+  static auto get_context = driver<void**>("cuCtxGetCurrent");
+  static auto set_context = driver<int64_t>("cuCtxSetCurrent");
+  static auto explain = driver<int, const char**>("cuGetErrorString");
+  static auto launch = driver<Config*, int64_t, void**, void**>("cuLaunchKernelEx");
 
-  void *context = nullptr, *stream = nullptr;
+  void *context = nullptr, *stream = stream_of(device);
   get_context(&context);
   if (!context) set_context(plan.context);
-  TORCH_CHECK(!current_stream(device.index(), &stream), "normops: no current CUDA stream");
 
   c10::SmallVector<int64_t, 64> parameters;
   for (auto slot : plan.pointers)
@@ -291,6 +313,10 @@ void launch_in_python(const Plan& plan, const Values& values, at::Device) {
   call_python("normops::_launch", {plan.python_launches, tuple_of(tensors), tuple_of(scalars)});
 }
 
+void copy(const std::vector<Copy>& copies, const Values& values) {
+  for (auto [target, source] : copies) values[target].toTensor().copy_(values[source].toTensor());
+}
+
 void replay(const Plan& plan, Values& values) {
   auto device = values[0].toTensor().device();
   c10::DeviceGuard on_device(device);
@@ -301,14 +327,18 @@ void replay(const Plan& plan, Values& values) {
   }
   // A tensor that is copied on write must get its own memory first.
   for (auto slot : plan.mutated) values[slot].toTensor().mutable_data_ptr();
-  for (auto [target, source] : plan.copies_in)
-    values[target].toTensor().copy_(values[source].toTensor());
+  copy(plan.copies_in, values);
   if (plan.counter != kAbsent) {
     (plan.context ? launch_directly : launch_in_python)(plan, values, device);
     counts.at(plan.counter).fetch_add(1, std::memory_order_relaxed);
   }
-  for (auto [target, source] : plan.copies_out)
-    values[target].toTensor().copy_(values[source].toTensor());
+  copy(plan.copies_out, values);
+}
+
+// This comes after the autograd node has saved its tensors, which a checkpoint may interrupt.
+void finish(const Plan& plan, const Values& values) {
+  at::AutoDispatchBelowADInplaceOrView untracked;
+  copy(plan.last_copies, values);
   for (auto slot : plan.mutated) {
     const auto& tensor = values[slot].toTensor();
     if (plan.bumps_versions && !tensor.is_inference()) torch::autograd::impl::bump_version(tensor);
@@ -327,6 +357,11 @@ struct NormOps : torch::autograd::Function<NormOps> {
   static constexpr bool is_traceable = true;  // backward is one op, which has a fake kernel
 
   static Tensor attach(const Plan& plan, const Values& values) {
+    for (auto [target, source] : plan.derivative[0].copies)
+      if (needs_grad(values, source))
+        torch::autograd::impl::set_gradient_edge(
+            values[target].toTensor(),
+            torch::autograd::impl::gradient_edge(values[source].toTensor()));
     c10::SmallVector<Tensor, 8> inputs;
     for (auto slot : plan.derivative[0].inputs)
       if (needs_grad(values, slot)) inputs.push_back(values[slot].toTensor());
@@ -410,6 +445,8 @@ class Kernel : public c10::OperatorKernel {
         records |= value.toTensor().requires_grad() && c10::GradMode::is_enabled();
       }
     }
+    if (auto device = args[0].toTensor().device(); device.is_cuda())
+      key.push_back(context_id(device));
     auto plan = observed ? nullptr : cache.find(key);
     if (!plan) plan = cache.insert(key, ask_python(args, records));
     if (plan->declined || (records && plan->derivative.empty())) return false;
@@ -419,6 +456,7 @@ class Kernel : public c10::OperatorKernel {
       values[0] = values[0].toTensor().contiguous(memory_format(plan->relayout.toStringRef()));
     replay(*plan, values);
     if (records) values[plan->results[0]] = NormOps::attach(*plan, values);
+    finish(*plan, values);
     torch::jit::drop(stack, arguments);
     for (auto slot : plan->results) stack.emplace_back(tensor_at(values, slot));
     return true;

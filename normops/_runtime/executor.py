@@ -26,14 +26,13 @@ class CompiledPlan:
         self, spec: Spec, where: torch.device, arguments: int, choice: Choice | None = None
     ) -> None:
         launcher = importlib.import_module("normops._runtime.launcher")  # which imports Triton
-        hardware = device.hardware_of(where)
-        while True:
+        hardware = launcher.hardware_here(where)
+        try:
             self.plan = plan(spec, hardware, arguments, choice)
-            try:
-                self.launch = launcher.launcher_for(self.plan, where)
-                break
-            except launcher.ClusterTooLarge as error:
-                hardware = dataclasses.replace(hardware, cluster=error.args[0])
+            self.launch = launcher.launcher_for(self.plan, where)
+        except launcher.NoDirectLaunch:
+            self.plan = plan(spec, dataclasses.replace(hardware, cluster=1), arguments, choice)
+            self.launch = launcher.launcher_for(self.plan, where)
         self.spec, self.empty = spec, device.allocator(where)
         self.gpu = where.index if where.type == "cuda" else None
         self.counter = _stats.COUNTERS.index((spec.norm.name, spec.direction))
@@ -68,11 +67,13 @@ class CompiledPlan:
             _stats.calls[self.counter] += 1
         for target, source in plan.copies_out:
             _copy(values[target], values[source])
-        if plan.bumps_versions:
-            torch.autograd.graph.increment_version([values[slot] for slot in plan.mutated])
         if records:
             first = plan.results[0]
             values[first] = autograd.attach(plan.derivative, values, first)
+        for target, source in plan.last_copies:
+            _copy(values[target], values[source])
+        if plan.bumps_versions:
+            torch.autograd.graph.increment_version([values[slot] for slot in plan.mutated])
         if len(plan.results) == 1:
             return values[plan.results[0]]
         return tuple([values[slot] for slot in plan.results])
@@ -90,6 +91,7 @@ class CompiledPlan:
             plan.scalars,
             *self.launch.as_data(),
             tuple(map(tuple, plan.copies_out)),
+            tuple(map(tuple, plan.last_copies)),
             plan.mutated,
             plan.bumps_versions,
             plan.results,

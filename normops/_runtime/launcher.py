@@ -1,5 +1,6 @@
 """Compile a plan's launches, and launch them: directly on NVIDIA, through Triton elsewhere."""
 
+import contextlib
 import functools
 import logging
 import re
@@ -7,22 +8,24 @@ import struct
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+from triton.runtime.errors import PTXASError
 
 from .. import _compat
 from .._kernels.arguments import Config, Sizes, Tensors, kernel_name
-from .._kernels.stages import empty_kernel, normops_kernel
+from .._kernels.stages import cluster_probe, empty_kernel, normops_kernel
 from .._planner.launches import Launch
 from .._planner.plan import Plan
-from .._planner.problem import VECTOR_BYTES
+from .._planner.problem import VECTOR_BYTES, Hardware
 from .._planner.tiling import WARP, ceil_div
 from . import driver
-from .device import hardware_of, is_nvidia, made_current
+from .device import context_id, hardware_of, launches_directly, made_current
 
 log = logging.getLogger("normops")
 
@@ -36,8 +39,8 @@ _functions: dict[tuple[str, int], int | None] = {}  # by hash and device; None o
 _compiled: set[str] = set()
 
 
-class ClusterTooLarge(Exception):
-    """The plan must be made again, with clusters of at most `args[0]` programs."""
+class NoDirectLaunch(Exception):
+    """The plan must be made again, without clusters or shared memory of our own."""
 
 
 class _MockTensor:
@@ -98,21 +101,55 @@ def compile_plan(plan: Plan, gpu: bool = True) -> list[Any]:
     return kernels
 
 
+def hardware_here(device: torch.device) -> Hardware:
+    """Describe the part of the device that the current stream can use."""
+    hardware = hardware_of(device)
+    if hardware.cluster == 1:
+        return hardware
+    with _compiling, _in_context(device):
+        return replace(hardware, cluster=_max_cluster(device, context_id(device)))
+
+
+@functools.cache
+def _max_cluster(device: torch.device, context: int) -> int:
+    """A MIG slice, a green context or a small chip has room for fewer programs than Hopper.
+
+    The probe takes a whole multiprocessor's shared memory, so any other kernel fits where it does.
+    """
+    try:
+        kernel = cluster_probe.warmup(grid=(1,), **_options(gpu=True))
+    except PTXASError as error:
+        log.info("clusters are not in use, because ptxas is too old: %s", error)
+        return 1
+    shared = _most_shared_bytes(device)
+    loaded = driver.load(kernel.asm["cubin"], kernel.metadata.name, shared, True, device.index)
+    most = driver.max_cluster(driver.function_of(loaded), WARP * kernel.metadata.num_warps, shared)
+    return max(min(most, hardware_of(device).cluster), 1)
+
+
+@contextlib.contextmanager
+def _in_context(device: torch.device) -> Iterator[None]:
+    with made_current(device):
+        driver.ensure_context(device.index)
+        with driver.in_context_of(_compat.current_raw_stream(device.index)):
+            yield
+
+
 def launcher_for(plan: Plan, device: torch.device) -> "DirectLauncher | OrdinaryLauncher":
     """Loads every kernel before any runs, so that a failure leaves no buffer half updated."""
     with _compiling, made_current(device):
         kernels = compile_plan(plan, device.type == "cuda")
-        if is_nvidia(device):
-            driver.ensure_context(device.index)
-            functions = [
-                _function(kernel, launch, parameter_types(plan, launch.sizes), device)
-                for kernel, launch in zip(kernels, plan.launches, strict=True)
-            ]
+        if launches_directly(device):
+            with _in_context(device):
+                functions = [
+                    _function(kernel, launch, parameter_types(plan, launch.sizes), device)
+                    for kernel, launch in zip(kernels, plan.launches, strict=True)
+                ]
             shared = max(map(shared_bytes, kernels, plan.launches), default=0)
             if None not in functions and shared <= _most_shared_bytes(device):
                 return DirectLauncher(plan, kernels, functions, device.index)
         if any(launch.shared for launch in plan.launches):
-            raise ClusterTooLarge(1)  # Triton's launch has neither our clusters nor our memory
+            raise NoDirectLaunch
         for kernel in kernels:
             _load_in_triton(kernel)
         return OrdinaryLauncher(plan, device)
@@ -162,8 +199,8 @@ def _function(kernel: Any, launch: Launch, types: str, device: torch.device) -> 
             _warn_of_mismatch(reason)
         most = _most_shared_bytes(device) if launch.shared else kernel.metadata.shared
         load = kernel.asm["cubin"], kernel.metadata.name, most, launch.config.tile.partial_bytes > 0
-        _functions[key] = None if reason else driver.load(*load)
-    return _functions[key]
+        _functions[key] = None if reason else driver.load(*load, device.index)
+    return (loaded := _functions[key]) and driver.function_of(loaded)
 
 
 def _warn_of_mismatch(reason: str) -> None:
@@ -192,10 +229,6 @@ class DirectLauncher:
         self.head = struct.Struct(f"{sum(map(bool, plan.pointers))}P{len(plan.scalars)}d")
         for launch, kernel, function in zip(plan.launches, kernels, functions, strict=True):
             threads, shared = WARP * kernel.metadata.num_warps, shared_bytes(kernel, launch)
-            if launch.cluster > 1 and launch.cluster > (
-                most := driver.max_cluster(function, threads, shared)
-            ):
-                raise ClusterTooLarge(max(most, 1))
             attributes = driver.attributes(launch.cluster, launch.config.launch.pdl)
             tail = struct.pack(f"{_size_types(launch.sizes)}PP", *launch.sizes, 0, 0)
             self.launches.append(

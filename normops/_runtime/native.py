@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import logging
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -51,7 +52,8 @@ _offers: list[_Offer] = []
 
 def supports(device_type: str) -> bool:
     """The CPU is for the interpreter, so that the C++ can be tested without a GPU."""
-    return device_type == "cpu" or (device_type == "cuda" and not torch.version.hip)
+    known = device_type == "cpu" or (device_type == "cuda" and not torch.version.hip)
+    return known and sys.platform != "win32"
 
 
 def enrol(planner: Callable[[Sequence[Any], bool], Any]) -> int:

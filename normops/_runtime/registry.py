@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ class Registry:
         if _compat.has_kernel(kernel.op, key) and not _compat.python_registration(kernel.op, key):
             self._add(kernel, [key])
 
+    def wrap(self, op: Any, kernel: Callable[..., Any]) -> None:
+        """Put a Python function around the backend's kernel, if there is one."""
+        if _compat.has_kernel(op, self._backend):
+            self._register(op, kernel, [self._backend])
+
     def close(self) -> None:
         native.withdraw(self)
         self._closed = True
@@ -47,23 +53,26 @@ class Registry:
             _compat.forget_dispatch(op)
 
     def _add(self, kernel: Override | Redirect, keys: list[str]) -> None:
-        op = kernel.op
+        self._register(kernel.op, kernel, keys)
+        for key in keys:
+            native.offer(self, self.device, kernel.op, key, kernel.as_data())
+
+    def _register(self, op: Any, kernel: Callable[..., Any], keys: list[str]) -> None:
         self._ops.append(op)
         # Capture all before registering any: a backend kernel changes what the autograd key holds.
-        bound = [self._bind(kernel, key) for key in keys]
+        bound = [self._bind(op, kernel, key) for key in keys]
         for key, function in zip(keys, bound, strict=True):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Warning only once for all operators")
                 self._library.impl(op, function, key, with_keyset=True, allow_override=True)
-            native.offer(self, self.device, op, key, kernel.as_data())
         _compat.forget_dispatch(op)
 
-    def _bind(self, kernel: Override | Redirect, key: str) -> Below:
-        below, theirs = _current_kernel(kernel.op, key), _compat.python_registration(kernel.op, key)
+    def _bind(self, op: Any, kernel: Callable[..., Any], key: str) -> Below:
+        below, theirs = _current_kernel(op, key), _compat.python_registration(op, key)
         if not theirs:
             return functools.partial(kernel, below)
         self._replaced |= theirs
-        below = functools.partial(_call_python_kernel, kernel.op, below)
+        below = functools.partial(_call_python_kernel, op, below)
         return lambda *args: below(*args) if self._closed else kernel(below, *args)
 
 

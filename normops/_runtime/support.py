@@ -83,11 +83,19 @@ def _device_obstacle(device: torch.device) -> str | None:
         with made_current(device):
             importlib.import_module("normops._runtime.launcher").probe(device.type == "cuda")
     except Exception as error:
-        return (
-            f"Triton cannot build a kernel for {device} ({_brief(error)}). It needs a C compiler "
-            "with Python's headers, and a release that knows this GPU."
-        )
+        return f"Triton cannot build a kernel for {device} ({_brief(error)}). {_cure(error)}"
     return None
+
+
+def _cure(error: Exception) -> str:
+    if "Triton Error [CUDA]" in str(error):  # The kernel was built, and the driver rejected it.
+        return (
+            "The driver is older than the CUDA release that Triton assembles with. Update the "
+            "driver, or set TRITON_PTXAS_PATH to the ptxas of a release that it knows."
+        )
+    if type(error).__name__ == "PTXASError":
+        return "Its ptxas does not know this GPU. Unset TRITON_PTXAS_PATH, or update torch."
+    return "It needs a C compiler with Python's headers, and a release that knows this GPU."
 
 
 def _brief(error: Exception) -> str:

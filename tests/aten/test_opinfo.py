@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 
+from tools.layouts import op_infos
+
 from ..common import DEVICE, enabled, randn, usage
 
 aten = torch.ops.aten
@@ -13,10 +15,7 @@ NAMES = ["nn.functional.group_norm", "nn.functional.batch_norm", "nn.functional.
 
 @pytest.fixture(scope="module")
 def op_db():
-    # Importing PyTorch's test helpers freezes the torch.backends flags; this thaws them afterwards.
-    with getattr(torch.backends, "__allow_nonbracketed_mutation")():
-        from torch.testing._internal.common_methods_invocations import op_db
-    return op_db
+    return op_infos().values()
 
 
 def results(info, sample):

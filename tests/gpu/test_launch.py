@@ -1,5 +1,7 @@
 """The direct launch, and what happens where the device or Triton cannot do what a plan wants."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,11 +10,11 @@ import normops
 from normops._planner import resident
 from normops._planner.choice import Choice
 from normops._planner.tiling import Tile
-from normops._runtime import cache, driver
+from normops._runtime import cache, device, driver
 from tools import reference
 from tools.trial import Trial, assert_accurate
 
-from ..common import enabled, needs_gpu, randn
+from ..common import enabled, needs_gpu, randn, usage
 
 pytestmark = needs_gpu
 
@@ -79,7 +81,7 @@ def test_a_cluster_adds_up_a_small_batch(width, samples, programs, layout, route
 @pytest.mark.parametrize(("most", "schedule"), [(2, "cluster"), (1, "two_stage")])
 def test_a_device_with_room_for_smaller_clusters(monkeypatch, most, schedule):
     clusters, attributes = [], driver.attributes
-    monkeypatch.setattr(driver, "max_cluster", lambda *args: most)
+    monkeypatch.setattr("normops._runtime.launcher._max_cluster", lambda *args: most)
     monkeypatch.setattr(
         driver, "attributes", lambda *args: clusters.append(args[0]) or attributes(*args)
     )
@@ -87,12 +89,64 @@ def test_a_device_with_room_for_smaller_clusters(monkeypatch, most, schedule):
     assert max(clusters) == most
 
 
+@pytest.mark.parametrize("multiprocessors", [16, 8])
+def test_a_green_context_gets_clusters_that_fit_it(multiprocessors):
+    """The default stream's plan has clusters of 16, and is cached before."""
+    x = randn(2, 128, 256, 256, dtype=torch.bfloat16)
+    green = torch.cuda.GreenContext.create(num_sms=multiprocessors, device_id=0)
+    with enabled():
+        results = [F.group_norm(x, 32)]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(green.Stream()):
+            results.append(F.group_norm(x, 32))
+            torch.cuda.current_stream().synchronize()
+    exact = reference.norm("group", x.double(), 32)
+    for y in results:
+        assert_accurate("y", y, exact, exact)
+    assert usage() == {"group": (2, 0, {})}
+
+
+def test_another_context_runs_the_same_kernels():
+    """A second context needs memory of its own, so this only loads a kernel there."""
+    from cuda.bindings import driver as cuda
+
+    from normops._runtime import launcher
+
+    outcomes()
+    kernel = next(filter(None, launcher._functions.values()))
+    primary = driver.function_of(kernel), driver.context_id(0)
+    _, context = cuda.cuCtxCreate(*[None] * (torch.version.cuda >= "13"), 0, 0)
+    try:
+        other = driver.function_of(kernel), driver.context_id(0)
+    finally:
+        cuda.cuCtxDestroy(context)
+    assert all(0 != a != b for a, b in zip(other, primary, strict=True))
+
+
+def test_an_old_ptxas_leaves_clusters_out(monkeypatch):
+    from normops._runtime import launcher
+
+    def reject(**_):
+        raise launcher.PTXASError("Feature '.sync_restrict' requires PTX ISA .version 8.6")
+
+    monkeypatch.setattr(launcher, "cluster_probe", types.SimpleNamespace(warmup=reject))
+    monkeypatch.setattr(launcher, "_max_cluster", launcher._max_cluster.__wrapped__)
+    assert outcomes() == ["two_stage, direct launch", "three_stage, direct launch"]
+
+
+def test_without_the_drivers_library_triton_launches(monkeypatch):
+    monkeypatch.setattr(driver, "is_available", lambda: False)
+    monkeypatch.setattr(driver, "_library", None)
+    monkeypatch.setattr("normops._runtime.launcher.hardware_of", device.hardware_of.__wrapped__)
+    assert outcomes() == ["two_stage, Triton's launch", "three_stage, Triton's launch"]
+
+
 def test_a_mismatch_takes_tritons_launch_with_one_warning(monkeypatch):
     from normops._runtime import launcher
 
-    types = launcher.parameter_types
+    declared = launcher.parameter_types
     monkeypatch.setattr(launcher, "_functions", {})
-    monkeypatch.setattr(launcher, "parameter_types", lambda *args: types(*args) + "P")
+    monkeypatch.setattr(launcher, "parameter_types", lambda *args: declared(*args) + "P")
     with pytest.warns(UserWarning, match="uses Triton's launch") as caught:
         found = outcomes()
     assert sum("normops" in str(each.message) for each in caught) == 1

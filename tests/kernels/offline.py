@@ -53,6 +53,8 @@ def with_form(spec, form):
         form, outputs = "leaky_relu", {"dprelu": spec.outputs.dweight}
         shift = layout.dense([1, x.shape[1], *[1] * len(x.shape[2:])], vector.dtype)
         inputs = {"shift": shift._replace(slot=0), "prelu": vector}
+        if spec.direction == "forward":
+            outputs = {"shift_copy": shift, "bias_copy": vector}
     elif form == "bit mask":
         form, mask = "relu", signs_for(spec.norm, x)
         inputs, outputs = {"residual": x}, {"signs": mask}
@@ -115,6 +117,10 @@ def has_only_plain_loops(ptx):
 def check_ordering(config, ptx):
     """Partials are stored, published, awaited and only then loaded, and never as read-only data."""
     assert not re.search(r"ld\.global\S*\.nc", ptx)
+    if config.launch.pdl:  # Only the wait makes what earlier kernels wrote visible.
+        assert re.search(r"griddepcontrol\.wait|ld\.global|cp\.async|atom\.", ptx)[0].endswith(
+            "wait"
+        )
     steps = {
         "pipelined": [
             r"st\.global",
@@ -175,6 +181,11 @@ def main(name, *files):
     with mock.patch.object(launcher, "_load_in_triton"):
         launcher.probe(gpu=True)
     check_unknown_activation(hardware)
+    if hardware.cluster > 1:
+        assert (
+            "sync_restrict"
+            in launcher.cluster_probe.warmup(grid=(1,), enable_fp_fusion=True).asm["ptx"]
+        )
     cases = [(case, "silu") for case in read(map(Path, files)) or CASES]
     for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask")]:
         for launch, kernel, types in [
@@ -186,6 +197,8 @@ def main(name, *files):
             print(stage)
             assert kernel.name == f"normops_{case.norm.partition('.')[0]}_{direction}_{stage}"
             assert launcher.shared_bytes(kernel, launch) < hardware.shared_bytes, config
+            threads = kernel.metadata.num_warps * hardware.lanes
+            assert threads <= 512, config
             if hardware.nvidia:
                 check_parameters(kernel, types)
                 assert has_only_plain_loops(kernel.asm["ptx"]), config

@@ -1,0 +1,127 @@
+"""No op can tell that normops has left a tensor in channels last."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import normops
+from normops._aten import channels_first
+from normops._graph import consumers, convolutions
+from tools import layouts
+from tools.memory import arrange
+
+from .common import DEVICE, enabled, needs_gpu, randn, usage
+
+F64 = torch.float64
+# OpInfo's names, where they are not the function's.
+NAMES = {"truediv": "true_divide", "iadd": "add", "imul": "mul"}
+SAMPLES = 40  # of an op, evenly spaced
+
+
+def infos_of(target):
+    name = target if isinstance(target, str) else target.__name__
+    name = NAMES.get(name, name.removesuffix("_"))
+    found = [
+        n for n, op in layouts.op_infos().items() if op.name in (name, f"nn.functional.{name}")
+    ]
+    assert found, name
+    return found
+
+
+def as_node(name, arguments, result):
+    """Enough of a graph's node for `_is_batched`."""
+    graph, function = torch.fx.Graph(), name.removeprefix("nn.functional.").partition(".")[0]
+
+    def node(target, value, args=(), kwargs=None):
+        made = graph.call_function(target, args, kwargs)
+        made.meta["example_value"] = value
+        return made
+
+    args, kwargs = torch.fx.node.map_aggregate(
+        arguments, lambda a: node(id, a) if torch.is_tensor(a) else a
+    )
+    return node(getattr(F, function, id), result, args, dict(kwargs))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_listed_op_is_blind_to_the_layout():
+    for name in sorted({name for target in consumers.LAYOUT_BLIND for name in infos_of(target)}):
+        op, checked = layouts.op_infos()[name], 0
+        drawn = list(layouts.samples(name, DEVICE, F64))
+        # Some pointwise ops have no sample with channels and positions.
+        if not drawn and F64 not in op.supported_dtypes(DEVICE):
+            continue  # It is a variant for another device.
+        drawn = drawn or [((randn(2, 3, 4, 5, dtype=F64, grad=True),), {})]
+        for args, kwargs in drawn[:: 1 + len(drawn) // SAMPLES]:
+            if consumers._is_batched(as_node(name, (args, kwargs), first_of(op(*args, **kwargs)))):
+                assert layouts.mismatch(op, (args, kwargs)) is None, name
+                checked += 1
+        assert checked, name
+
+
+def first_of(result):
+    return result[0] if isinstance(result, tuple) else result
+
+
+HAZARDS = {
+    "padded pool": lambda h: F.avg_pool2d(h, 3, 1, 1),
+    "padded 1D pool": lambda h: F.avg_pool1d(h.flatten(2), 3, 1, 1),
+    "unbatched pool": lambda h: F.max_pool3d(h, 2),
+    "unbatched pad": lambda h: F.pad(h, (1, 1) * 3, "replicate"),
+    "loss": lambda h: F.nll_loss(h, torch.ones_like(h[:, 0], dtype=torch.long)),
+}
+
+
+class After(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(F.instance_norm(x))
+
+
+@pytest.mark.parametrize("mode", ["fuse", "keep_layout"])
+@pytest.mark.parametrize("name", HAZARDS)
+def test_ops_that_can_tell_get_channels_first(name, mode):
+    x, model = arrange(randn(2, 4, 5, 6, dtype=F64), "last").requires_grad_(), After(HAZARDS[name])
+
+    def step():
+        return (y := model(x)), torch.autograd.grad(y.sin().sum(), x)
+
+    expected = step()
+    if mode == "fuse":
+        normops.fuse(model)
+    with enabled(ops=[]) if mode == "fuse" else enabled(keep_layout=True):
+        torch.testing.assert_close(step(), expected)
+    assert usage() == {"instance": (1, 1, {})}
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_keep_layout_gives_a_huge_upsampling_channels_first(mode, monkeypatch):
+    x = arrange(randn(2, 4, 2, 3), "last")
+    with enabled(keep_layout=True):
+        for limit, last in [(4 * x.numel() + 1, True), (4 * x.numel(), False)]:
+            monkeypatch.setattr(channels_first, "INT32_MAX", limit)
+            assert F.interpolate(x, scale_factor=2, mode=mode).is_contiguous() != last
+
+
+@pytest.mark.parametrize("kind", ["turned", "reached", pytest.param("autocast", marks=needs_gpu)])
+def test_parameters_gradients_have_stocks_strides(kind, monkeypatch):
+    if kind == "turned":
+        monkeypatch.setattr(convolutions, "_gains_from_channels_last", lambda *_: True)
+    layers = [(nn.InstanceNorm2d(8), nn.Conv2d(8, 8, size, padding=1)) for size in (1, 3, 1, 3)]
+    stock = nn.Sequential(*itertools.chain(*layers)).to(DEVICE)
+    x, strides = arrange(randn(2, 8, 3, 4), "last" if kind == "reached" else "first"), []
+    for model in (stock, normops.fuse(copy.deepcopy(stock))):
+        with enabled(ops=[]), normops.explain() as report:
+            with torch.autocast(DEVICE, torch.float16, enabled=kind == "autocast"):
+                y = model(x)
+            gradients = torch.autograd.grad(y.float().sin().sum(), list(model.parameters()))
+        strides.append([gradient.stride() for gradient in gradients])
+    assert strides[0] == strides[1]
+    assert "channels last" in {row.layout for row in report.rows if row.direction == "backward"}
