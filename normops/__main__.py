@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 import normops
-from normops._runtime import build, native
+from normops._runtime import build
+from normops._runtime.native import native
 
 STEPS = 3
 TOLERANCE = 1e-9  # the comparison is in fp64, where training amplifies only rounding error

@@ -1,8 +1,7 @@
 """The activations that a norm can fuse. `_kernels/activations.py` has them in Triton."""
 
-import linecache
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +11,9 @@ aten = torch.ops.aten
 
 
 class Activation(NamedTuple):
-    """Its name is that of its function in `torch.nn.functional`."""
+    """An activation has the name of its function in `torch.nn.functional`."""
 
-    backward: Callable[[Tensor, Tensor, float], Tensor]  # of dy, z and the slope; differentiable
+    backward: Callable[[Tensor, Tensor, float], Tensor]  # It takes dy, z and the slope.
     has_slope: bool = False
     aliases: tuple[str, ...] = ()
 
@@ -51,24 +50,21 @@ def canonical(activation: str | None) -> str | None:
 
 
 def activate(z: Tensor, activation: str | None, negative_slope: float) -> Tensor:
-    name = canonical(activation)
-    if name is None:
+    """TorchScript cannot look a function up in a table, so this has a branch for each name."""
+    if activation is None:
         return z
-    return getattr(F, name)(z, *[negative_slope] * ACTIVATIONS[name].has_slope)
-
-
-def _scriptable_activate() -> Any:
-    """TorchScript cannot look a function up in a table, so it gets the table as branches."""
-    source = "def activate(z: Tensor, activation: str | None, negative_slope: float) -> Tensor:\n"
-    source += "    if activation is None:\n        return z\n"
-    for alias, name in _NAMES.items():
-        arguments = "z, negative_slope" if ACTIVATIONS[name].has_slope else "z"
-        source += f"    if activation == {alias!r}:\n        return F.{name}({arguments})\n"
-    source += "    raise ValueError('unknown activation')\n"
-    file, scope = f"<{__name__}>", dict(globals())
-    linecache.cache[file] = len(source), None, source.splitlines(True), file  # where it reads it
-    exec(compile(source, file, "exec"), scope)
-    return scope["activate"]
-
-
-activate.__prepare_scriptable__ = _scriptable_activate  # type: ignore[attr-defined]
+    if activation == "silu" or activation == "swish":
+        return F.silu(z)
+    if activation == "relu":
+        return F.relu(z)
+    if activation == "relu6":
+        return F.relu6(z)
+    if activation == "leaky_relu":
+        return F.leaky_relu(z, negative_slope)
+    if activation == "gelu":
+        return F.gelu(z)
+    if activation == "hardswish":
+        return F.hardswish(z)
+    if activation == "mish":
+        return F.mish(z)
+    raise ValueError("unknown activation")

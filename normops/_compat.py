@@ -211,23 +211,32 @@ def is_transform(target: Any) -> bool:
     return "_functorch" in name or "_dual" in name
 
 
-def before_inductor(prepare: Callable[[Any], None]) -> None:
-    """Have `torch.compile`'s default backend pass each graph to `prepare` first.
+@contextlib.contextmanager
+def before_inductor(prepare: Callable[[Any], None]) -> Iterator[None]:
+    """In this context, `torch.compile`'s default backend passes each graph to `prepare` first.
 
-    Not where Inductor makes C++ of it, as AOTInductor does, which must run without Python.
+    The exception is a graph that Inductor turns into C++, which must run without Python.
     """
     backend: Any = torch._TorchCompileInductorWrapper
-    compile_graph = backend.__call__
+    compile_graph, is_open = backend.__call__, True
 
     @functools.wraps(compile_graph)
     def prepare_and_compile(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         from torch._inductor import config
 
-        if type(self) is backend and not self.config.get("cpp_wrapper", config.cpp_wrapper):
+        is_default = type(self) is backend
+        if is_open and is_default and not self.config.get("cpp_wrapper", config.cpp_wrapper):
             prepare(module)
         return compile_graph(self, module, *args, **kwargs)
 
     backend.__call__ = prepare_and_compile
+    try:
+        yield
+    finally:
+        is_open = False
+        # If another library has wrapped ours since, removing ours would remove theirs too.
+        if backend.__call__ is prepare_and_compile:
+            backend.__call__ = compile_graph
 
 
 def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any] | None) -> Any:
@@ -275,6 +284,12 @@ def is_aten_op(value: Any) -> bool:
     if type(value) is torch._ops.OpOverloadPacket:
         return value._qualified_op_name.startswith("aten::")
     return type(value) is torch._ops.OpOverload and value.namespace == "aten"
+
+
+def is_dynamos_tag(function: Any) -> bool:
+    """Once Dynamo has run, each new module calls this function, which only Dynamo reads from."""
+    tracker = getattr(sys.modules.get("torch._dynamo.mutation_guard"), "GenerationTracker", None)
+    return tracker is not None and function is tracker.tag.__func__
 
 
 def is_torchs(method: Any) -> bool:
@@ -381,7 +396,11 @@ def override_call(module: Any, function: Any) -> None:
 
 
 def calling_module() -> Any:
-    """For an override, which is not told whose it is."""
+    """Return the module that is calling its override.
+
+    A module tells its override nothing, and DataParallel's replicas share the original's. So only
+    the caller's frame shows which module it is.
+    """
     return sys._getframe(2).f_locals["self"]
 
 

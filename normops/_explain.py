@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from . import _report
 from ._aten import switch
-from ._runtime import native, support
+from ._runtime import support
+from ._runtime.native import native
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ def group_norm(
     """`torch.nn.functional.group_norm`, fused. Weight and bias may also be (N, C)."""
     return route.run(
         input, weight, bias, None, None, residual,
-        "group_norm", num_groups, True, 0.0, eps, activation, negative_slope,
+        "group_norm", num_groups, True, "centred", 0.0, eps, activation, negative_slope,
     )  # fmt: skip
 
 
@@ -46,7 +46,7 @@ def batch_norm(
     """`torch.nn.functional.batch_norm`, fused."""
     return route.run(
         input, weight, bias, running_mean, running_var, residual,
-        "batch_norm", 0, training, momentum, eps, activation, negative_slope,
+        "batch_norm", 0, training, "centred", momentum, eps, activation, negative_slope,
     )  # fmt: skip
 
 
@@ -67,7 +67,7 @@ def instance_norm(
     """`torch.nn.functional.instance_norm`, fused. Weight and bias may also be (N, C)."""
     return route.run(
         input, weight, bias, running_mean, running_var, residual,
-        "instance_norm", 0, use_input_stats, momentum, eps, activation, negative_slope,
+        "instance_norm", 0, use_input_stats, "centred", momentum, eps, activation, negative_slope,
     )  # fmt: skip
 
 
@@ -83,10 +83,9 @@ def channel_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """LayerNorm over dimension 1 at each position, fused. With `rms`, no mean is subtracted."""
-    norm = "channel_norm.rms" if rms else "channel_norm"
     return route.run(
         input, weight, bias, None, None, residual,
-        norm, 0, True, 0.0, eps, activation, negative_slope,
+        "channel_norm", 0, True, "rms" if rms else "centred", 0.0, eps, activation, negative_slope,
     )  # fmt: skip
 
 

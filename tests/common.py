@@ -1,5 +1,7 @@
 """What the tests share. They run on CUDA if there is a GPU, and interpreted on the CPU if not."""
 
+import dataclasses
+import itertools
 import os
 import subprocess
 import sys
@@ -11,7 +13,8 @@ from torch import nn
 
 import normops
 from normops._planner.choice import Choice
-from normops._planner.tiling import Tile
+from normops._planner.tuning import Tile
+from normops._runtime.device import hardware_of
 
 ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
@@ -21,23 +24,57 @@ OPS = ["group", "batch", "instance"]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
-# Tiles of a few hundred values, so that small tensors have several steps, chunks and blocks.
+HARDWARE = hardware_of(torch.device("cuda", 0) if ON_GPU else torch.device("cpu"))
+AHEAD = 2 * HARDWARE.nvidia
+
+# These tiles have a few hundred values, so small tensors take several steps, chunks and blocks.
 TINY = Tile(warps=2, vectors=1, line=32, window=16)
 SCHEDULES = {
     "registers": Choice("single", Tile(warps=4, vectors=8, line=32, window=16)),
-    "looped": Choice("single", TINY, prefetch=2),
-    "cluster": Choice("cluster", TINY, prefetch=2, cluster=11, resident=True),
+    "looped": Choice("single", TINY, prefetch=AHEAD),
+    "resident": Choice("single", TINY, prefetch=AHEAD, resident=True),
+    "cluster": Choice("cluster", TINY, prefetch=AHEAD, cluster=11),
+    "resident_cluster": Choice("cluster", TINY, prefetch=AHEAD, cluster=3, resident=True),
+    "spans_batch": Choice("cluster", TINY, cluster=3, spans_batch=True),
     "two_stage": Choice("two_stage", TINY, steps=2),
     "three_stage": Choice(
         "three_stage", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)
     ),
-    "columns": Choice("three_stage", TINY, steps=2, prefetch=2, columns=True),
+    "columns": Choice("three_stage", TINY, steps=2, prefetch=AHEAD, columns=True),
     "pipelined": Choice("pipelined", TINY, steps=2),
     "short_sets": Choice("short_sets", TINY),
+    "elementwise": Choice("elementwise", TINY, steps=2),
+    "elementwise_columns": Choice("elementwise", TINY, steps=2, prefetch=AHEAD, columns=True),
 }
-if ON_GPU:  # the interpreter has no shared memory, and would repeat "looped"
-    SCHEDULES["resident"] = Choice("single", TINY, prefetch=2, resident=True)
-    SCHEDULES["spans_batch"] = Choice("cluster", TINY, cluster=3, spans_batch=True)
+
+
+def on_schedules(trials, names=SCHEDULES, parameter="trial"):
+    """Parametrize a test with each of the trials on each schedule that it can run on this device.
+
+    Of two schedules that come to the same launches, only the first is kept.
+    """
+    cases = {}
+    for label, trial in trials.items():
+        count = len(cases)
+        for name in names:
+            case = dataclasses.replace(trial, choice=SCHEDULES[name])
+            if plans := case.plans(DEVICE, HARDWARE):
+                key = label, *(plan.launches for plan in plans)
+                cases.setdefault(key, pytest.param(case, id=f"{label}-{name}"))
+        assert len(cases) > count, label
+    return pytest.mark.parametrize(parameter, cases.values())
+
+
+def crossed(make, *axes):
+    """Return `make` of each combination of the axes' values, by a label."""
+    return {"-".join(map(str, values)): make(*values) for values in itertools.product(*axes)}
+
+
+def shared_by(programs, tile, **wishes):
+    """Return a cluster of this size, or the two launches that stand in for it."""
+    if HARDWARE.cluster < programs:
+        return Choice("two_stage", tile, cluster=programs)
+    return Choice("cluster", tile, cluster=programs, **wishes)
 
 
 def import_monai():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import normops
-from normops._runtime import native
+from normops._runtime.native import native
 from tools import interpreter
 
 if not torch.cuda.is_available():

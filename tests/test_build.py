@@ -29,7 +29,7 @@ cp {library} "$2"
 """
 PRELUDE = """
 import os, pathlib, threading, time, torch, normops
-from normops._runtime import native
+from normops._runtime.native import native
 from tests.common import DEVICE, randn
 folder = pathlib.Path(os.environ["CXX"]).parent
 

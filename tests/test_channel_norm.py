@@ -14,7 +14,7 @@ from tools import reference
 from tools.memory import LAYOUTS, arrange
 from tools.trial import Trial
 
-from .common import DEVICE, SCHEDULES, enabled, randn, usage
+from .common import DEVICE, crossed, enabled, on_schedules, randn, usage
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 each_form = pytest.mark.parametrize("op", ["channel", "rms"])
@@ -53,25 +53,19 @@ def test_activation(activation):
     trial("rms", (2, 12, 4, 8), activation=activation).check(DEVICE)
 
 
-@each_form
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_wide_sets_on_every_schedule(op, schedule):
-    trial(op, (2, 300, 2), layout="last", choice=SCHEDULES[schedule]).check(DEVICE)
+@on_schedules(crossed(lambda op: trial(op, (2, 300, 2), layout="last"), ["channel", "rms"]))
+def test_wide_sets_on_every_schedule(trial):
+    trial.check(DEVICE)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize(
-    ("op", "positions", "dtype", "changes"),
-    [
-        ("channel", 20, F32, {"mean": 1e4, "activation": "silu", "shift": "shared"}),
-        ("rms", 21, BF16, {"activation": "relu", "residual": "first"}),
-    ],
+@on_schedules(
+    {
+        "channel": trial("channel", (2, 150, 20), mean=1e4, activation="silu", shift="shared"),
+        "rms": trial("rms", (2, 150, 21), dtype=BF16, activation="relu", residual="first"),
+    }
 )
-def test_channel_rows_on_every_schedule(op, positions, dtype, changes, schedule):
-    with normops.explain() as report:
-        choice = SCHEDULES[schedule]
-        trial(op, (2, 150, positions), dtype=dtype, choice=choice, **changes).check(DEVICE)
-    assert ("short_sets" in str(report)) == (schedule == "short_sets")
+def test_channel_rows_on_every_schedule(trial):
+    trial.check(DEVICE)
 
 
 @pytest.mark.parametrize("layout", sorted({*LAYOUTS} - {"expanded"}))

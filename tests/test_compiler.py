@@ -155,7 +155,7 @@ CASES = {
 def recording(found):
     def compiler(module, example_inputs):
         for match in rewrite(module):
-            found.append("+".join([match.norm.removesuffix("_norm"), *match.parts]))
+            found.append("+".join([match.name.removesuffix("_norm"), *match.parts]))
         return module
 
     return compiler
@@ -335,7 +335,7 @@ def test_channels_last_is_kept_only_where_no_consumer_can_tell():
     with enabled(ops=[]):
         ours = torch.compile(module, backend=compiler, fullgraph=True)(x)
     torch.testing.assert_close(ours, module(x), check_stride=True)
-    (fused,) = graphs[0].find_nodes(op="call_function", target=schemas.fused_norm)
+    (fused,) = graphs[0].find_nodes(op="call_function", target=schemas.fused_norm.op)
     assert {user.target for user in fused.users} == {torch.conv2d, "contiguous"}
 
 

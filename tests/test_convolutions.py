@@ -126,5 +126,6 @@ def test_under_autocast(mode, rank):
 def test_random_programs_agree_with_their_convolutions_turned(gains, monkeypatch):
     monkeypatch.setattr(convolutions, "CONVOLUTIONS_PER_COPY", 0)
     monkeypatch.setattr(programs, "SHIFTS", [code for code in programs.SHIFTS if "conv" in code])
+    monkeypatch.setattr(programs, "arrange", lambda values, _: values)
     assert sum(programs.check(seed, DEVICE, "fuse") for seed in range(138, 150)) > 4
     assert gains.called

@@ -8,6 +8,9 @@ from expecttest import assert_expected_inline
 import normops
 from normops import functional
 from normops._fused import schemas
+from normops._kernels.arguments import Scalars
+from normops._operands import Tensors
+from normops._planner.spec import Norm
 from tools.memory import arrange
 from tools.trial import Trial
 
@@ -178,16 +181,18 @@ def test_fullgraph_compile(op, backend, training):
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_opcheck(op, layout):
     x, weight, bias, residual = leaves(layout, torch.float32)
-    name, groups = f"{op}_norm", 2 * (op == "group")
-    tensors = x, weight, bias, None, None, residual, None, None
-    args = *tensors, name, groups, not groups, 1e-5, "silu", 0.0, None, "x"
-    torch.library.opcheck(schemas.forward, args)
-    tensors = randn(*x.shape), x, None, weight, bias, residual, None, None, None
-    tensors += (schemas.forward(*args)[1],)
-    layer = 0.0, name, groups, True, "silu", False, "float32", "float32"
-    wanted = True, False, True, True, False, False
-    detached = [t if t is None else t.detach() for t in tensors]
-    torch.library.opcheck(schemas.backward, (*detached, *layer, *wanted))
+    norm, scalars = (
+        Norm(f"{op}_norm", 2 * (op == "group"), activation="silu"),
+        Scalars(1e-5, 0, 0.0),
+    )
+    tensors = Tensors(x, weight, bias, residual=residual)
+    call = schemas.Call(tensors, norm, scalars, {"tracks": op != "group"})
+    torch.library.opcheck(schemas.forward.op, schemas.forward.arguments(call))
+    tensors = tensors._replace(dy=randn(*x.shape), mean=schemas.forward(call)[1])
+    tensors = Tensors(*(t if t is None else t.detach() for t in tensors))
+    others = {"bias_dtype": "float32", "residual_dtype": "float32", "wanted": 0b1101}
+    call = schemas.Call(tensors, norm, scalars, others)
+    torch.library.opcheck(schemas.backward.op, schemas.backward.arguments(call))
     assert min(usage()[op][:2]) > 0
 
 

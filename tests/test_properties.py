@@ -13,7 +13,19 @@ from tools import extended, reference, stress
 from tools.memory import arrange
 from tools.trial import SLOPE, ULPS, Trial, assert_accurate, forced
 
-from .common import DEVICE, ON_GPU, SCHEDULES, enabled, layer, output_of, randn, usage
+from .common import (
+    DEVICE,
+    ON_GPU,
+    SCHEDULES,
+    crossed,
+    enabled,
+    groups_for,
+    layer,
+    on_schedules,
+    output_of,
+    randn,
+    usage,
+)
 
 
 @pytest.mark.parametrize("part", range(4))
@@ -28,15 +40,27 @@ from .common import DEVICE, ON_GPU, SCHEDULES, enabled, layer, output_of, randn,
 def test_any_call_matches_fp64(part, data):
     rng = data.draw(st.randoms(use_true_random=True))
     rng.seed(rng.getrandbits(32) + part)
-    stress.draw(rng, 2**16 if ON_GPU else 2**10).check(DEVICE)
+    stress.runnable(stress.draw(rng, 2**16 if ON_GPU else 2**10), DEVICE).check(DEVICE)
+
+
+def batch_of_three(op, layout):
+    return Trial(op, (3, 4, 9, 35), groups_for(op, 2), layout=layout, route="keep_layout")
+
+
+@on_schedules(crossed(batch_of_three, ["group", "instance"], ["first", "last"]))
+def test_a_sample_has_the_same_bits_in_any_batch(trial):
+    same_bits_in_any_batch(trial.op, trial.layout, trial.choice)
 
 
 @pytest.mark.parametrize("op", ["group", "instance"])
 @pytest.mark.parametrize("layout", ["first", "last"])
-@pytest.mark.parametrize("schedule", [None, *SCHEDULES])
-def test_a_sample_has_the_same_bits_in_any_batch(op, layout, schedule):
+def test_the_planner_gives_a_sample_the_same_bits_in_any_batch(op, layout):
+    same_bits_in_any_batch(op, layout, None)
+
+
+def same_bits_in_any_batch(op, layout, choice):
     module, x = layer(op), arrange(randn(3, 4, 9, 35) + 3, layout)
-    with enabled(keep_layout=True), forced(SCHEDULES.get(schedule)), torch.no_grad():
+    with enabled(keep_layout=True), forced(choice), torch.no_grad():
         together = module(x)
         assert torch.equal(module(x[2:]), together[2:])
         assert torch.equal(module(x), together)

@@ -1,4 +1,4 @@
-"""What users stored with 0.1.2 still opens. `data/` was written by that release, on torch 2.11."""
+"""What users stored still opens. Each file in `data/` is from the release that it names."""
 
 import pytest
 import torch
@@ -63,18 +63,24 @@ def test_schemas():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_two_ops_called_by_hand(dtype):
-    x, dy, weight = randn(2, 4, 6, dtype=dtype), randn(2, 4, 6, dtype=dtype), randn(4)
+def test_the_op_called_by_hand(dtype):
+    x, weight = randn(2, 4, 6, dtype=dtype), randn(4)
     args = x, weight, None, None, None, None, "group_norm", 2, "silu", 1e-5, 0.0, False, dtype
-    _, mean, rstd, *terms = torch.ops.normops.norm(*args)
+    y, mean, rstd, *terms = torch.ops.normops.norm(*args)
+    exact = reference.activate(reference.norm("group", x, 2, weight), "silu")
+    assert_accurate("y", y, exact, exact)
     assert mean.shape == ((2, 2, 2) if dtype == torch.float32 else (2, 2))
     assert [t.shape for t in (rstd, *terms)] == [(2, 2), (0,), (0,)]
-    backward = dy, x, weight, None, None, mean, rstd, "group_norm", 2, True, "silu", 0.0
-    gradients = torch.ops.normops.norm_backward(*backward, [True, True, False, False])
-    leaves = [t.double().requires_grad_() for t in (x, weight)]
-    y = reference.activate(reference.norm("group", leaves[0], 2, leaves[1]), "silu")
-    for ours, exact in zip(gradients, torch.autograd.grad(y, leaves, dy.double()), strict=False):
-        assert_accurate("gradient", ours, exact, exact, 4.0)
-    assert usage() == {"group": (1, 1, {})}
+    assert usage() == {"group": (1, 0, {})}
     torch.library.opcheck(torch.ops.normops.norm.default, args)
-    torch.library.opcheck(torch.ops.normops.norm_backward.default, (*backward, [True] * 4))
+
+
+def test_what_0_2_stored():
+    stored = torch.load(DATA / "group_norm-0.2.0.pt", weights_only=False)
+    module, x = stored["module"].to(DEVICE), stored["x"].to(DEVICE)
+    program = move_to_device_pass(torch.export.load(DATA / "exported-0.2.0.pt2"), x.device)
+    with enabled(ops=[]):
+        for function in (module, program.module()):
+            torch.testing.assert_close(function(x).cpu(), stored["y"])
+    assert (module.activation, module.negative_slope) == ("leaky_relu", 0.3)
+    assert usage() == {"group": (1, 0, {})}

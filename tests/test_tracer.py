@@ -433,6 +433,11 @@ def test_tracing_leaves_no_mark_on_the_process():
     assert output_of("-c", code) == "{'group': (2, 0, {})}\n"
 
 
+def test_it_makes_modules_after_dynamo_has_patched_their_class():
+    torch.compile(lambda x: x + 1, backend="eager")(sample())
+    assert agrees(normops.fuse(Module(modules)), sample()) is None
+
+
 def test_a_default_device():
     model, x = normops.fuse(Module(lambda m, h: (h, torch.ones(1).device))), sample()
     with torch.device("meta"):

@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import itertools
 import json
 import math
 from collections.abc import Iterable
@@ -10,12 +11,17 @@ from pathlib import Path
 
 import torch
 
+from normops._fused.spec import statistics
+from normops._kernels.arguments import Scalars
+from normops._operands import Tensors
 from normops._planner import layout
+from normops._planner.spec import Norm, Scalar, Signature, Spec, source_of
+from normops._runtime.signature import name_of
 
 from .memory import arrange
 
 WORKLOADS = Path(__file__).with_name("workloads.json")
-CHANNEL_NORMS = {"channel": "channel_norm", "rms": "channel_norm.rms"}
+CHANNEL_NORMS = "channel", "rms"
 ROTATED_BYTES = 300e6  # several times any L2, so that each call reads from memory
 
 
@@ -32,8 +38,10 @@ class Case:
     layout: str = "first"
 
     @property
-    def norm(self) -> str:
-        return CHANNEL_NORMS.get(self.op, f"{self.op}_norm")
+    def norm(self) -> Norm:
+        if self.op in CHANNEL_NORMS:
+            return Norm("channel_norm", form="rms" if self.op == "rms" else "centred")
+        return Norm(f"{self.op}_norm", self.groups or 0, source_of(self.training))
 
     @property
     def channels_last(self) -> bool:
@@ -61,9 +69,36 @@ class Case:
         values = torch.empty(self.shape, dtype=self.dtype, device="cuda").normal_(0.5, 1.0)
         return arrange(values, self.layout.split("+")[0])
 
+    def spec(self, backward: bool) -> Spec:
+        """Return what the overrides ask for. Its arguments are its inputs, eps and momentum."""
+        norm, x = self.norm, Signature(self.shape, self.strides, name_of(self.dtype))
+        vector = layout.dense(self.shape[1:2], name_of(self.parameter_dtype))
+        dtype = x.dtype if self.op == "group" and not self.channels_last else "float32"
+        saved = dict.fromkeys(["mean", "rstd"], layout.dense(norm.sets(self.shape), dtype))
+        if norm.per_position:  # It has no ATen op.
+            saved = {"mean": statistics(norm, x)}
+        running = dict.fromkeys(["running_mean", "running_var"], vector) if norm.pooled else {}
+        if backward:
+            inputs = Tensors(x=x, dy=x, weight=vector, **(saved if self.training else running))
+            outputs = Tensors(out=x, dweight=vector, dbias=vector)
+        else:
+            inputs = Tensors(x=x, weight=vector, bias=vector, **running)
+            outputs = Tensors(out=x, **saved)
+        slots = itertools.count()
+        return Spec(
+            norm,
+            "backward" if backward else "forward",
+            Tensors(*(like and like._replace(slot=next(slots)) for like in inputs)),
+            outputs,
+            returns=("out",),
+            scalars=Scalars(Scalar(next(slots)), Scalar(next(slots))),
+            statistics="packed" if norm.per_position else "rounded",
+            running="update" if running and self.training and not backward else None,
+        )
 
-def add_filters(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workloads", type=Path, nargs="+", default=[WORKLOADS], help="case files")
+
+def add_filters(parser: argparse.ArgumentParser, files: Iterable[Path] = (WORKLOADS,)) -> None:
+    parser.add_argument("--workloads", type=Path, nargs="+", default=list(files), help="case files")
     parser.add_argument("--op", nargs="+", choices=["group", "batch", "instance", *CHANNEL_NORMS])
     parser.add_argument("--case", nargs="+", default=["*"], help="names or globs: 'vae-*/last'")
 

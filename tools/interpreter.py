@@ -8,7 +8,11 @@ import numpy as np
 
 def tune() -> None:
     """For the rest of the process."""
-    from triton.runtime import interpreter  # late, since it reads TRITON_INTERPRET
+    from triton.runtime import interpreter  # This import reads TRITON_INTERPRET.
+
+    if not interpreter.triton.knobs.runtime.interpret:
+        return
+    _share_types(interpreter.tl)
 
     patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     builder, numpy_dtype = interpreter.interpreter_builder, interpreter._get_np_dtype
@@ -39,3 +43,23 @@ def tune() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
     interpreter._get_np_dtype, interpreter._patch_lang = cached_dtype, patch_once
     interpreter.GridExecutor.__call__, interpreter.ReduceOps.sum = launch_afresh, sum_as_a_tree
+
+
+def _share_types(tl: Any) -> None:
+    """Half of the interpreter's time goes to building the same shapes and types again."""
+    make_type, make_tensor = tl.block_type.__init__, tl.tensor.__init__
+    types, tensors = dict[Any, Any](), dict[str, Any]()
+
+    def init_type(self: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *map(int, shape))) not in types:
+            make_type(self, element_ty, shape)
+            types[key] = vars(self)
+        self.__dict__ = types[key]
+
+    def init_tensor(self: Any, handle: Any, type: Any) -> None:
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        self.__dict__ = tensors[type.name] | {"handle": handle}
+
+    tl.block_type.__init__, tl.tensor.__init__ = init_type, init_tensor

@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import random
 import time
+import typing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -17,11 +18,12 @@ from typing import Any
 import torch
 
 from normops._activations import ACTIVATIONS
-from normops._planner.choice import SCHEDULES, Choice
-from normops._planner.problem import VECTOR_BYTES
-from normops._planner.rules import UNBIASED_STEPS
-from normops._planner.tiling import Tile, power_of_two
-from normops._runtime import native
+from normops._planner.choice import Choice, Name
+from normops._planner.limits import UNBIASED_STEPS
+from normops._planner.tiling import power_of_two
+from normops._planner.tuning import VECTOR_BYTES, Tile
+from normops._runtime.device import hardware_of
+from normops._runtime.native import native
 
 from .memory import LAYOUTS
 from .timing import executor_name
@@ -63,7 +65,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
         access=rng.choice([8, 16, 16]),
     )
     choice = Choice(
-        rng.choice(SCHEDULES),
+        rng.choice(typing.get_args(Name)[:-1]),
         tile,
         rng.randint(1, 4),
         prefetch=rng.choice([0, 2]),
@@ -105,6 +107,26 @@ def draw(rng: random.Random, most_values: int) -> Trial:
     return _with_general_form(trial, rng) if fused else trial
 
 
+def runnable(trial: Trial, device: str) -> Trial:
+    """Take the wishes that cannot be met out of the drawn choice, or else leave it to the planner."""
+    if trial.choice is None:
+        return trial
+    hardware = hardware_of(torch.empty(0, device=device).device)
+    drawn = dataclasses.replace(trial.choice, prefetch=trial.choice.prefetch * hardware.nvidia)
+    if drawn.schedule != "cluster":
+        drawn = dataclasses.replace(drawn, cluster=1)
+    names = [name for name in ("columns", "resident", "spans_batch") if getattr(drawn, name)]
+    for schedule in (drawn.schedule, "elementwise"):
+        for count in range(len(names) + 1):
+            for dropped in itertools.combinations(names, count):
+                choice = dataclasses.replace(
+                    drawn, schedule=schedule, **dict.fromkeys(dropped, False)
+                )  # type: ignore[arg-type]
+                if dataclasses.replace(trial, choice=choice).plans(device, hardware):
+                    return dataclasses.replace(trial, choice=choice)
+    return dataclasses.replace(trial, choice=None)
+
+
 def _with_general_form(trial: Trial, rng: random.Random) -> Trial:
     """Add what only rewritten graphs ask for, or what saves a bit mask."""
     changes: dict[str, Any] = {}
@@ -143,6 +165,7 @@ def work(args: argparse.Namespace, job: int) -> tuple[int, int]:
     for trial in itertools.islice(stream, len(range(job, args.cases, args.jobs))):
         if time.time() > args.deadline:
             break
+        trial = runnable(trial, args.device)
         try:
             trial.check(args.device)
         except Exception as error:

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from normops._runtime import native
+from normops._runtime.native import native
 
 Work = Callable[[], Any]
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -126,7 +126,7 @@ def _measure(index: int) -> Any:
     return result
 
 
-def collect(rows: Iterable[Any], path: Path | None) -> list[Any]:
+def collect(rows: Iterable[Any], path: Path | None, **facts: Any) -> list[Any]:
     """With a path, all rows so far are written after each, so that a run may be cut short."""
     done: list[Any] = []
     versions = {"torch": torch.__version__, "triton": importlib.import_module("triton").__version__}
@@ -134,6 +134,7 @@ def collect(rows: Iterable[Any], path: Path | None) -> list[Any]:
         "gpu": torch.cuda.get_device_name(),
         **versions,
         "executor": executor_name(),
+        **facts,
         "rows": done,
     }
     for row in rows:

@@ -1,17 +1,30 @@
 """One forward and backward call, checked against fp64. The tests and the stress tool share it."""
 
+import contextlib
 import dataclasses
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import normops
-from normops._fused import schemas
+from normops import _compat
+from normops._aten.batch_norm import gradient_strides
+from normops._aten.group_norm import stock_strides
+from normops._fused import schemas, spec
+from normops._kernels.arguments import Scalars
+from normops._operands import NAMES, Saves, Tensors
+from normops._planner import layout, limits, signs
 from normops._planner.choice import Choice
-from normops._runtime.cache import forced
+from normops._planner.plan import Plan, plan
+from normops._planner.problem import Hardware
+from normops._planner.spec import Norm, Signature, source_of
+from normops._runtime import cache, executor, signature
 
 from . import extended, reference
 from .memory import arrange, guarded
@@ -21,6 +34,20 @@ ULPS = 4
 SLOPE = 0.2
 
 Results = dict[str, Tensor]
+
+
+@contextlib.contextmanager
+def forced(choice: Choice | None) -> Iterator[None]:
+    """Force a choice, and assert that at least one call ran its schedule."""
+    made: list[Plan] = []
+
+    def noted(*args: Any) -> Plan:
+        made.append(plan(*args))
+        return made[-1]
+
+    with cache.forced(choice), mock.patch.object(executor, "plan", noted):
+        yield
+    assert choice is None or choice.schedule in {each.schedule for each in made}
 
 
 def assert_accurate(
@@ -103,6 +130,58 @@ class Trial:
         if self.prelu:
             tensors["prelu"] = random(channels).to(parameter_dtype)
         return tensors
+
+    def plans(self, device: str, hardware: Hardware) -> list[Plan] | None:
+        """Predict the forward and backward plans, or return None if the choice cannot run."""
+        tensors = dataclasses.replace(self, choice=None)._signatures(device)
+        inputs, norm = Tensors(*map(tensors.get, NAMES)), self._norm()
+        strides = signature.preserved(x := inputs.x)
+        if self.route != "functional" and self.op != "batch":
+            stock = stock_strides(x) if self.op == "group" else layout.contiguous(x.shape)
+            strides = signature.kept(x) if self.route == "keep_layout" else stock
+        if (
+            self.residual
+            and self.activation in signs.ACTIVATIONS
+            and not (self.shift or self.prelu)
+        ):
+            norm = norm._replace(saves=int(Saves.X | Saves.SIGNS))
+        forward = spec.in_layout(
+            schemas.Call(inputs, schemas.shaped(norm, inputs), Scalars()), strides
+        )
+        y, vector = forward.outputs.out, inputs.weight or inputs.bias or inputs.prelu
+        wants_dx = self.input_gradient or self.shift or not vector
+        dy, dx = tensors["dy"] if self.dy_layout else y, y._replace(dtype=x.dtype)
+        if self.route != "functional" and self.op == "batch":
+            dx = dx._replace(
+                strides=gradient_strides(x, dy, self.training or self.route != "default")
+            )
+        elif self.route == "default" and self.op == "group" and device == "cuda":
+            dy = dy if _compat.GROUP_NORM_KEEPS_LAYOUT else y  # Stock's derivative copies it.
+        residual = inputs.residual if self.activation and not forward.outputs.signs else None
+        dresidual = dx if self.residual and self.activation else None
+        backward = forward._replace(
+            direction="backward",
+            inputs=forward.inputs._replace(dy=dy, signs=forward.outputs.signs, residual=residual),
+            outputs=Tensors(out=dx if wants_dx else None, dweight=vector, dresidual=dresidual),
+            running=None,
+        )
+        try:
+            plans = [plan(each, hardware, 0, self.choice) for each in (forward, backward)]
+        except limits.Illegal:
+            return None
+        ran = self.choice is None or self.choice.schedule in {each.schedule for each in plans}
+        return plans if ran else None
+
+    @functools.lru_cache(64)  # noqa: B019
+    def _signatures(self, device: str) -> dict[str, Signature]:
+        inputs, where = self.inputs("cpu"), torch.device(device)
+        inputs["dy"] = arrange(inputs["dy"], self.dy_layout or "first")
+        return {n: signature.signature_of(t)._replace(device=where) for n, t in inputs.items()}
+
+    def _norm(self) -> Norm:
+        name = "channel_norm" if self.op == "rms" else f"{self.op}_norm"
+        form: Any = "rms" if self.op == "rms" else "centred"
+        return Norm(name, self.groups or 0, source_of(self.training), form, self.activation)
 
     def check(self, device: str, **replaced: Tensor) -> Results:
         """Raises AssertionError unless our kernels ran and were right. Returns their results."""
@@ -226,21 +305,8 @@ class Trial:
         if self.route != "functional":
             return self.call(F, t)
         if self.shift or self.prelu:
-            names = (
-                "x",
-                "weight",
-                "bias",
-                "running_mean",
-                "running_var",
-                "residual",
-                "shift",
-                "prelu",
-            )
-            norm = "channel_norm.rms" if self.op == "rms" else f"{self.op}_norm"
-            return schemas.fused_norm(
-                *map(t.get, names), norm, self.groups or 0, self.training, self.momentum, self.eps,
-                self.activation, SLOPE, None, "x",
-            )  # fmt: skip
+            tensors, scalars = Tensors(*map(t.get, NAMES)), Scalars(self.eps, self.momentum, SLOPE)
+            return schemas.fused_norm(schemas.Call(tensors, self._norm(), scalars))
         fusion = {
             "activation": self.activation,
             "negative_slope": SLOPE,

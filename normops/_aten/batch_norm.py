@@ -5,9 +5,19 @@ import math
 
 import torch
 
-from .._kernels.arguments import Scalars, Tensors
+from .._kernels.arguments import Scalars
+from .._operands import Tensors
 from .._planner import layout
-from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec, Strides, accumulation_type
+from .._planner.spec import (
+    Maybe,
+    Norm,
+    Scalar,
+    Signature,
+    Spec,
+    Strides,
+    accumulation_type,
+    source_of,
+)
 from .._runtime.registry import Registry
 from .._runtime.router import Override, Redirect
 from .._runtime.signature import preserved, suggested
@@ -44,7 +54,7 @@ def _cpu_strides(x: Signature) -> Strides:
     return layout.channels_last(x.shape) if _is_channels_last(x) else suggested(x)
 
 
-def _gradient_strides(x: Signature, dy: Signature, keeps_layout: bool) -> Strides:
+def gradient_strides(x: Signature, dy: Signature, keeps_layout: bool) -> Strides:
     if x.device.type == "cpu":
         return _cpu_strides(x)
     if not (has_channels_innermost(x) and keeps_layout):
@@ -69,9 +79,9 @@ def native_batch_norm(
     input: Signature, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
     training: bool, momentum: Scalar, eps: Scalar,
 ) -> Spec:  # fmt: skip
-    norm = Norm.of(NAME, 0, training)
+    norm = Norm(NAME, source=source_of(training))
     affine, running = (_flat(weight), _flat(bias)), (running_mean, running_var)
-    validate(norm, input, affine, running)
+    validate(norm, inputs := Tensors(input, *affine, *running))
     require((training or running_mean) and _has_stock_types(input, affine, running))
     cpu = input.device.type == "cpu"
     dtype = (
@@ -82,7 +92,7 @@ def native_batch_norm(
     return Spec(
         norm,
         "forward",
-        Tensors(input, None, None, *affine, *running),
+        inputs,
         Tensors(out=out, mean=saved, rstd=saved),
         returns=("out", nothing, nothing) if cpu and not training else ("out", "mean", "rstd"),
         scalars=Scalars(eps, momentum),
@@ -108,7 +118,7 @@ def native_batch_norm_backward(
     save_mean: Maybe, save_invstd: Maybe, train: bool, eps: Scalar, output_mask: tuple[bool, ...],
     *, keep_layout: bool,
 ) -> Spec:  # fmt: skip
-    norm = Norm.of(NAME, 0, train)
+    norm = Norm(NAME, source=source_of(train))
     has_saved = any(t and 0 not in t.shape for t in (save_mean, save_invstd))
     inputs = Tensors(x=input, dy=grad_out, weight=_flat(weight))
     if train or (has_saved and not (running_mean and _prefers_running(input, output_mask))):
@@ -117,11 +127,11 @@ def native_batch_norm_backward(
     else:
         statistics = running_mean, running_var
         inputs = inputs._replace(running_mean=running_mean, running_var=running_var)
-    validate(norm, input, (inputs.weight,), statistics, (grad_out,))
+    validate(norm, inputs, vectors=("mean", "rstd"))
     require(all(statistics) and is_like(input, grad_out))
     require(_has_stock_types(input, (weight,), statistics))
 
-    strides = _gradient_strides(input, grad_out, train or keep_layout)
+    strides = gradient_strides(input, grad_out, train or keep_layout)
     shape = weight.shape if weight else input.shape[1:2]
     parameter = layout.dense(shape, weight.dtype if weight else accumulation_type(input.dtype))
     return Spec(
@@ -135,7 +145,7 @@ def native_batch_norm_backward(
         ),
         returns=("out", "dweight", "dbias"),
         scalars=Scalars(eps),
-        spared_by=None if strides == _gradient_strides(input, grad_out, True) else "keep_layout",
+        spared_by=None if strides == gradient_strides(input, grad_out, True) else "keep_layout",
     )
 
 

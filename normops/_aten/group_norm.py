@@ -8,7 +8,9 @@ import torch
 
 from .. import _compat, _report
 from .._fused import ops, spec
-from .._kernels.arguments import Scalars, Tensors
+from .._fused.schemas import Call
+from .._kernels.arguments import Scalars
+from .._operands import Saves, Tensors, copy_bit
 from .._planner import layout
 from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec, Strides
 from .._runtime.registry import Registry
@@ -58,14 +60,14 @@ def native_group_norm(
     input: Signature, weight: Maybe, bias: Maybe, N: int, C: int, HxW: int, group: int, eps: Scalar
 ) -> Spec:
     norm = Norm(NAME, group)
-    validate(norm, input, (weight, bias))
+    validate(norm, inputs := Tensors(input, weight, bias))
     require(_extents(input) == (N, C, HxW) and _has_stock_types(input, weight, bias))
     # In stock's dtype, so that either backward can follow.
     saved = layout.dense((N, group), (weight or bias or input).dtype)
     return Spec(
         norm,
         "forward",
-        Tensors(x=input, weight=weight, bias=bias),
+        inputs,
         Tensors(out=input._replace(strides=stock_strides(input)), mean=saved, rstd=saved),
         returns=("out", "mean", "rstd"),
         scalars=Scalars(eps),
@@ -77,7 +79,7 @@ def native_group_norm_backward(
     N: int, C: int, HxW: int, group: int, output_mask: tuple[bool, ...],
 ) -> Spec:  # fmt: skip
     norm = Norm(NAME, group)
-    validate(norm, input, (weight,), others=(grad_out, mean, rstd))
+    validate(norm, inputs := Tensors(input, weight, dy=grad_out, mean=mean, rstd=rstd))
     require(_extents(input) == (N, C, HxW) and is_like(input, grad_out))
     require(math.prod(mean.shape) == math.prod(rstd.shape) == N * group)
     require(_has_stock_types(input, mean, rstd, weight))
@@ -85,7 +87,7 @@ def native_group_norm_backward(
     return Spec(
         norm,
         "backward",
-        Tensors(x=input, dy=grad_out, weight=weight, mean=mean, rstd=rstd),
+        inputs,
         Tensors(
             out=input._replace(strides=stock_strides(input)) if output_mask[0] else None,
             dweight=parameter if output_mask[1] else None,
@@ -101,11 +103,11 @@ def group_norm(
 ) -> Spec:  # fmt: skip
     """At the autocast key this skips the cast to fp32, but only if it can then serve the call."""
     is_cast = autocast and weight is not None and weight.dtype != "float32"  # Stock saves the cast.
-    norm = Norm(NAME, num_groups, saves="xw" if is_cast else "x")
-    validate(norm, input, (weight, bias))
+    norm = Norm(NAME, num_groups, saves=int(Saves.X) | copy_bit("weight") * is_cast)
+    validate(norm, inputs := Tensors(input, weight, bias))
     require(autocast or _has_stock_types(input, weight, bias))
     strides = kept(input) if keep_layout else stock_strides(input)
-    return spec.in_layout(norm, Tensors(x=input, weight=weight, bias=bias), Scalars(eps), strides)
+    return spec.in_layout(Call(inputs, norm, Scalars(eps)), strides)
 
 
 @functools.cache

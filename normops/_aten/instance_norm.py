@@ -5,9 +5,11 @@ import functools
 import torch
 
 from .._fused import ops, spec
-from .._kernels.arguments import Scalars, Tensors
+from .._fused.schemas import Call
+from .._kernels.arguments import Scalars
+from .._operands import Saves, Tensors, copy_bit
 from .._planner import layout
-from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec
+from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec, source_of
 from .._runtime.registry import Registry
 from .._runtime.router import Override
 from .._runtime.signature import kept
@@ -29,12 +31,12 @@ def instance_norm(
     if len(input.shape) > CUDNN_MAX_RANK:  # whether stock takes it depends on its choice of cuDNN
         raise Declined("stock's composite, for a rank above 5")
     # Stock saves a repeated copy of the weight, so the caller may change the weight itself.
-    norm = Norm.of(NAME, 0, use_input_stats)._replace(saves="xw")
-    inputs = Tensors(input, None, None, weight, bias, running_mean, running_var)
-    spec.check(norm, inputs)
+    norm = Norm(NAME, source=source_of(use_input_stats), saves=int(Saves.X) | copy_bit("weight"))
+    inputs = Tensors(input, weight, bias, running_mean, running_var)
+    spec.check(call := Call(inputs, norm, Scalars(eps, momentum)))
     require(share_type(input, (weight, bias)))
     strides = kept(input) if keep_layout else layout.contiguous(input.shape)
-    return spec.in_layout(norm, inputs, Scalars(eps, momentum), strides)
+    return spec.in_layout(call, strides)
 
 
 @functools.cache

@@ -8,8 +8,9 @@ import torch
 
 from .._fused import route
 from .._graph import automatic
-from .._runtime import native, support
+from .._runtime import support
 from .._runtime.device import is_interpreted
+from .._runtime.native import native
 from .._runtime.registry import Registry
 from . import batch_norm, channels_first, group_norm, instance_norm, sync_batch_norm
 from .settings import Settings, parse
@@ -17,7 +18,7 @@ from .settings import Settings, parse
 MODULES = {each.NAME: each for each in (group_norm, batch_norm, instance_norm, sync_batch_norm)}
 
 settings: Settings | None = None
-_registry: Registry | None = None
+_installed = contextlib.ExitStack()  # Closing this undoes all that `enable` has done to torch.
 _lock = threading.RLock()
 
 
@@ -118,19 +119,18 @@ def _switch_to(wanted: Settings | None) -> None:
 
 
 def _register(wanted: Settings | None) -> None:
-    global settings, _registry
-    # Remove first: stacked Python kernels misbehave, and the new ones must capture stock's.
-    if _registry:
-        _registry.close()
-    settings = _registry = route.enabled_device = None
-    automatic.switch((), None)
+    global settings
+    # Stacked Python kernels misbehave, and the new ones must capture stock's. So the old go first.
+    _installed.close()
+    settings = route.enabled_device = None
     if wanted:
-        _registry = Registry("aten", wanted.device)
+        registry = _installed.enter_context(contextlib.closing(Registry("aten", wanted.device)))
         for op in sorted(wanted.ops & MODULES.keys()):
-            MODULES[op].register(_registry, wanted)
+            MODULES[op].register(registry, wanted)
         if wanted.keep_layout:
-            channels_first.register(_registry)
+            channels_first.register(registry)
+        if wanted.compile:
+            _installed.enter_context(automatic.rewriting(wanted.ops, wanted.device))
         settings, route.enabled_device = wanted, wanted.device
-        automatic.switch(wanted.ops, wanted.device if wanted.compile else None)
         if native.supports(wanted.device):
             native.adopt()

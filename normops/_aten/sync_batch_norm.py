@@ -2,7 +2,8 @@
 
 import torch
 
-from .._kernels.arguments import Scalars, Tensors
+from .._kernels.arguments import Scalars
+from .._operands import Tensors
 from .._planner import layout
 from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec, accumulation_type
 from .._runtime.registry import Registry
@@ -13,7 +14,7 @@ from .batch_norm import has_channels_innermost
 from .settings import Settings
 
 NAME = "sync_batch_norm"
-LOCAL, GIVEN = Norm(NAME, pooled=True), Norm(NAME, pooled=True, source="given")
+LOCAL, GIVEN = Norm(NAME), Norm(NAME, source="given")
 
 
 def register(registry: Registry, settings: Settings) -> None:
@@ -21,11 +22,12 @@ def register(registry: Registry, settings: Settings) -> None:
         registry.leaf(override)
 
 
-def _check(
-    x: Signature, affine: tuple[Maybe, ...], sums: tuple[Signature, ...], *others: Signature
-) -> None:
-    validate(LOCAL, x, affine, sums, others)
-    require(share_type(x, affine) and all(t.dtype == accumulation_type(x.dtype) for t in sums))
+def _check(inputs: Tensors, *sums: str) -> None:
+    """`sums` name the tensors that have a value for each channel, in the accumulation type."""
+    validate(LOCAL, inputs, vectors=sums)
+    require(share_type(inputs.x, (inputs.weight, inputs.bias)))
+    require(all(getattr(inputs, name).dtype == _statistic(inputs.x).dtype for name in sums))
+    require(inputs.dy is None or is_like(inputs.x, inputs.dy))
 
 
 def _statistic(x: Signature) -> Signature:
@@ -33,7 +35,7 @@ def _statistic(x: Signature) -> Signature:
 
 
 def batch_norm_stats(input: Signature, eps: Scalar) -> Spec:
-    validate(LOCAL, input)
+    validate(LOCAL, Tensors(input))
     outputs = Tensors(mean=_statistic(input), rstd=_statistic(input))
     return Spec(
         LOCAL, "forward", Tensors(x=input), outputs, ("mean", "rstd"), Scalars(eps), "shared"
@@ -45,21 +47,17 @@ def batch_norm_gather_stats_with_counts(
     momentum: Scalar, eps: Scalar, counts: Signature,
 ) -> Spec:  # fmt: skip
     """`mean` and `invstd` have a row for each rank."""
-    validate(GIVEN, mean, (), (running_mean, running_var), (input, invstd, counts))
+    inputs = Tensors(
+        mean, None, None, running_mean, running_var, rank_mean=mean, rank_rstd=invstd, counts=counts
+    )
+    validate(GIVEN, inputs._replace(dy=input))
     require(len(mean.shape) == 2 and is_like(mean, invstd) and counts.shape == mean.shape[:1])
     require(mean.dtype == accumulation_type(mean.dtype))
-    inputs = Tensors(
-        x=layout.dense(mean.shape, mean.dtype),  # has no slot: it gives the channels and the dtype
-        running_mean=running_mean,
-        running_var=running_var,
-        rank_mean=mean,
-        rank_rstd=invstd,
-        counts=counts,
-    )
     return Spec(
         GIVEN,
         "forward",
-        inputs,
+        # This x has no slot. It only tells the planner the channels and the dtype.
+        inputs._replace(x=layout.dense(mean.shape, mean.dtype)),
         Tensors(mean=_statistic(mean), rstd=_statistic(mean)),
         returns=("mean", "rstd"),
         scalars=Scalars(eps, momentum),
@@ -71,8 +69,7 @@ def batch_norm_gather_stats_with_counts(
 def batch_norm_elemt(
     input: Signature, weight: Maybe, bias: Maybe, mean: Signature, invstd: Signature, eps: Scalar
 ) -> Spec:
-    _check(input, (weight, bias), (mean, invstd))
-    inputs = Tensors(x=input, weight=weight, bias=bias, mean=mean, rstd=invstd)
+    _check(inputs := Tensors(input, weight, bias, mean=mean, rstd=invstd), "mean", "rstd")
     outputs = Tensors(out=input._replace(strides=preserved(input)))
     return Spec(GIVEN, "forward", inputs, outputs, ("out",), statistics="shared")
 
@@ -81,14 +78,14 @@ def batch_norm_backward_reduce(
     grad_out: Signature, input: Signature, mean: Signature, invstd: Signature, weight: Maybe,
     input_g: bool, weight_g: bool, bias_g: bool,
 ) -> Spec:  # fmt: skip
-    _check(input, (weight,), (mean, invstd), grad_out)
-    require(is_like(input, grad_out))
+    inputs = Tensors(input, dy=grad_out, mean=mean, rstd=invstd)
+    _check(inputs._replace(weight=weight), "mean", "rstd")
     total = _statistic(input) if input_g else None
     parameter = layout.dense(mean.shape, (weight or mean).dtype)
     return Spec(
         LOCAL,
         "backward",
-        Tensors(x=input, dy=grad_out, mean=mean, rstd=invstd),
+        inputs,
         Tensors(
             sum_dy=total,
             sum_dy_xmu=total,
@@ -105,12 +102,12 @@ def batch_norm_backward_elemt(
     sum_dy: Signature, sum_dy_xmu: Signature, count: Signature,
 ) -> Spec:  # fmt: skip
     """The two sums are over all ranks, and `count` has each rank's number of values."""
-    _check(input, (weight,), (mean, invstd, sum_dy, sum_dy_xmu), grad_out, count)
-    require(is_like(input, grad_out) and count.dtype == "int32" and 0 not in count.shape)
     inputs = Tensors(
         x=input, dy=grad_out, weight=weight, mean=mean, rstd=invstd,
         sum_dy=sum_dy, sum_dy_xmu=sum_dy_xmu, counts=count,
     )  # fmt: skip
+    _check(inputs, "mean", "rstd", "sum_dy", "sum_dy_xmu")
+    require(count.dtype == "int32" and 0 not in count.shape)
     last = has_channels_innermost(input) and has_channels_innermost(grad_out)
     out = input if last else input._replace(strides=layout.contiguous(input.shape))
     return Spec(GIVEN, "backward", inputs, Tensors(out=out), ("out",), statistics="shared")

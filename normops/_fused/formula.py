@@ -1,25 +1,37 @@
-"""The fused norm in plain differentiable ops, for whatever must see into it: higher derivatives,
-transforms, subclasses that wrap tensors, and exporters.
+"""The ops `forward` and `backward` in differentiable stock ops.
+
+These serve callers that must see into the norm: higher derivatives, transforms, subclasses that
+wrap tensors, and exporters.
 """
 
+import contextlib
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS, activate
-from .._kernels.arguments import Tensors
+from .._activations import ACTIVATIONS
+from .._operands import DIFFERENTIABLE, Shape, Tensors
 from .._planner.spec import Norm
+from . import schemas
+from .epilogue import affine, before_activation, epilogue
+from .schemas import Call
+from .spec import with_stand_ins
 
 
-def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
-    """A (C,) or (N, C) tensor, shaped to broadcast against `x`."""
-    return vector.reshape(*vector.shape, *[1] * (x.dim() - 2)).to(x.dtype)
+def dtype_of(name: str | None, default: Tensor) -> torch.dtype:
+    return getattr(torch, name) if name else default.dtype
+
+
+def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    device = x.device.type
+    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if enabled else contextlib.nullcontext()
 
 
 def _as_sets(norm: Norm, x: Tensor) -> Tensor:
-    """(samples, sets, values)."""
+    """Reshape x to (samples, sets, values)."""
     if norm.per_position:
         return x.reshape(*x.shape[:2], math.prod(x.shape[2:])).mT
     sets = norm.groups or x.shape[1]
@@ -35,7 +47,7 @@ def _mean(norm: Norm, sets: Tensor) -> Tensor:
 
 
 def _moments(norm: Norm, x: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-    """The centred sets, the mean and its rounding error if it is subtracted, and the variance."""
+    """Return the centred sets, the mean with its rounding error, and the variance."""
     sets, means = _as_sets(norm, x), []
     if norm.form == "centred":
         mean = _mean(norm, sets)
@@ -45,33 +57,21 @@ def _moments(norm: Norm, x: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
 
 
 def _rstd(norm: Norm, variance: Tensor, eps: float) -> Tensor:
-    """As it is saved: negative where it is clamped."""
+    """Return rstd as it is saved, with a minus sign where eps has clamped it."""
     if norm.form != "clamped":
         return (variance + eps).rsqrt()
     clamped = variance.sqrt() < eps
     return torch.where(clamped, -1 / eps, variance.masked_fill(clamped, 1).rsqrt())
 
 
-def _before_activation(z: Tensor, tensors: Tensors) -> Tensor:
-    if tensors.weight is not None:
-        z = z * _per_channel(tensors.weight, z)
-    if tensors.bias is not None:
-        z = z + _per_channel(tensors.bias, z)
-    return z if tensors.residual is None else z + tensors.residual
-
-
-def _shifted(tensors: Tensors, dtype: torch.dtype) -> Tensor:
-    x = tensors.x.to(dtype)
-    return x if tensors.shift is None else x + tensors.shift.to(dtype)
-
-
-def prelu(values: Tensor, z: Tensor, slopes: Tensor) -> Tensor:
-    """PReLU of z if `values` is z, and its derivative if it is dy."""
-    return torch.where(z > 0, values, values * _per_channel(slopes, z))
+def shifted(tensors: Tensors) -> Tensor:
+    """Return x + shift in the accumulation type."""
+    x = tensors.x.to(torch.promote_types(tensors.x.dtype, torch.float32))
+    return x if tensors.shift is None else x + tensors.shift.to(x.dtype)
 
 
 def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
-    """A stand-in for z. `_planner/signs.py` has the format."""
+    """Return values with the signs of the bit mask. `_planner/signs.py` has its format."""
     places = torch.arange(x.numel() // signs.numel(), dtype=signs.dtype, device=signs.device)
     z = (signs[..., None] >> places & 1).to(x.dtype) - 0.5
     return (
@@ -79,46 +79,50 @@ def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
     )
 
 
-def forward(
-    norm: Norm,
-    tensors: Tensors,
-    tracks: bool,
-    eps: float,
-    negative_slope: float,
-    dtype: torch.dtype,
-) -> tuple[Tensor | None, ...]:
-    """The results of `schemas.forward`."""
-    given, running_mean, running_var = tensors.x, tensors.running_mean, tensors.running_var
-    x, terms = _shifted(tensors, torch.promote_types(given.dtype, torch.float32)), [None, None]
-    if running_mean is None or running_var is None:
+def forward(call: Call) -> tuple[Tensor | None, ...]:
+    with _without_autocast(call.tensors.x):
+        return _forward(call)
+
+
+def _forward(call: Call) -> tuple[Tensor | None, ...]:
+    t, norm = call.tensors, call.norm
+    x, eps, terms = shifted(t), call.scalars.eps, list[Any]([None, None])
+    if norm.source == "input":
         centred, means, variance = _moments(norm, x)
         statistics = [*means, _rstd(norm, variance, eps)]
-        if tracks:
-            mean = means[0]
-            count = centred.numel() // max(mean.numel(), 1)
-            terms = [t.detach().mean((0, 2)) for t in (mean, variance * count / (count - 1))]  # type: ignore[misc]
+        if call.others["tracks"]:
+            count = centred.numel() // max(means[0].numel(), 1)
+            terms = [v.detach().mean((0, 2)) for v in (means[0], variance * count / (count - 1))]
     else:
-        mean, variance = (t.to(x.dtype)[:, None] for t in (running_mean, running_var))
+        mean, variance = (each.to(x.dtype)[:, None] for each in (t.running_mean, t.running_var))
         centred, statistics = _as_sets(norm, x) - mean, [mean, (variance + eps).rsqrt()]
-    z = _before_activation(_shaped_like(norm, x, centred * statistics[-1].abs()), tensors)
-    if tensors.prelu is None:
-        y = activate(z, norm.activation, negative_slope)
-    else:
-        y = prelu(z, z, tensors.prelu)
-    packed = torch.stack([t.detach().reshape(norm.sets(x.shape)) for t in statistics])
-    return laid_out_like(given, y.to(dtype)), packed, None, *terms
+    z, slope = _shaped_like(norm, x, centred * statistics[-1].abs()), call.scalars.negative_slope
+    y = epilogue(z, t.weight, t.bias, t.residual, norm.activation, slope, t.prelu)
+    packed = torch.stack([each.detach().reshape(norm.sets(x.shape)) for each in statistics])
+    return laid_out_like(t.x, y.to(dtype_of(norm.dtype, t.x))), packed, None, *terms
 
 
-def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Any, ...]:
-    """The gradients of x, weight, bias, residual and PReLU's slopes, in the accumulation type."""
-    statistics = tensors.mean
-    dz, x = tensors.dy.to(statistics.dtype), _shifted(tensors, statistics.dtype)
-    if norm.source == "input":  # from x again, because the saved statistics have no derivative
+def backward(call: Call) -> tuple[Tensor | None, ...]:
+    tensors, wanted, results = with_stand_ins(call).tensors, schemas.wanted(call), {}
+    with _without_autocast(tensors.x):
+        gradients = _gradients(call.norm, tensors, call.scalars.negative_slope)
+    for name, shape, *_, field in (each for each in DIFFERENTIABLE if each.name in wanted):
+        dtype = dtype_of(call.others.get(f"{name}_dtype"), getattr(tensors, name))
+        gradient = gradients[field].to(dtype)
+        results[name] = laid_out_like(tensors.x, gradient) if shape is Shape.FULL else gradient
+    return tuple(results.get(each.name) for each in DIFFERENTIABLE)
+
+
+def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
+    """Return the gradients in the accumulation type, by their fields in `Tensors`."""
+    statistics, x = t.mean, shifted(t)
+    if norm.source == "input":
+        # The saved statistics have no derivative, so these are computed from x again.
         centred, _, variance = _moments(norm, x)
-        # The saved value, with the derivative of (variance + eps)^-½.
         saved = statistics[-1].reshape(variance.shape)
         varies = ~(saved < 0)
         change = (variance - variance.detach()) * varies
+        # This has the saved rstd's value, and the derivative of (variance + eps)^-½.
         rstd = saved.abs() * (1 + change * saved * saved).rsqrt()
     else:
         centred, rstd = _as_sets(norm, x) - statistics[0, :, None], statistics[1, :, None]
@@ -129,28 +133,34 @@ def backward(norm: Norm, tensors: Tensors, negative_slope: float) -> tuple[Any, 
         planes = terms.reshape(*x.shape[:2], math.prod(x.shape[2:]))
         return planes.sum(2 if norm.per_sample else (0, 2))
 
-    dprelu = None
-    if tensors.signs is not None:
-        z = _unpacked(tensors.signs, x)
-    elif tensors.out is not None:
-        z = tensors.out.to(x.dtype)
+    dz, dprelu = t.dy.to(x.dtype), None
+    if t.signs is not None:
+        z = _unpacked(t.signs, x)
+    elif t.out is not None:
+        z = t.out.to(x.dtype)
     elif norm.activation:
-        z = _before_activation(normalized, tensors)
-    if tensors.prelu is not None:
-        dprelu, dz = sum_per_channel(torch.where(z > 0, 0, dz * z)), prelu(dz, z, tensors.prelu)
+        z = before_activation(normalized, t.weight, t.bias, t.residual)
+    if t.prelu is not None:
+        dprelu = sum_per_channel(torch.where(z > 0, 0, dz * z))
+        dz = torch.where(z > 0, dz, affine(dz, t.prelu, None))
     elif norm.activation:
         dz = ACTIVATIONS[norm.activation].backward(dz, z, negative_slope)
 
-    dx = _as_sets(norm, _before_activation(dz, Tensors(weight=tensors.weight)))
+    dx = _as_sets(norm, affine(dz, t.weight, None))
     if norm.source == "input":
         offset = _mean(norm, dx) if norm.form == "centred" else 0
         dx = dx - offset - sets * (_mean(norm, dx * sets) * varies)
-    dx = _shaped_like(norm, x, dx * rstd)
-    return dx, sum_per_channel(dz * normalized), sum_per_channel(dz), dz, dprelu
+    return {
+        "out": _shaped_like(norm, x, dx * rstd),
+        "dweight": sum_per_channel(dz * normalized),
+        "dbias": sum_per_channel(dz),
+        "dresidual": dz,
+        "dprelu": dprelu,
+    }
 
 
 def laid_out_like(x: Tensor, tensor: Tensor) -> Tensor:
-    """In the strides of `torch.empty_like(x)`, by ops that every transform supports."""
+    """Give the tensor the strides of `empty_like(x)`, by ops that every transform supports."""
     order = [dim for dim in x.dim_order() if x.shape[dim] != 1]
     order = [dim for dim in range(x.dim()) if dim not in order] + order
     permuted = tensor.permute(order)

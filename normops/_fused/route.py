@@ -9,42 +9,47 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from .. import _compat
 from .._activations import canonical
+from .._kernels.arguments import Scalars
+from .._operands import NAMES, Saves, Tensors
 from .._planner import signs
+from .._planner.spec import Norm, source_of
 from .._runtime import support
-from . import ops as ops  # which implements the op
+from . import ops as ops  # Importing it registers the kernels.
 from . import schemas, stock
 
 _VETOED = support.vetoed()
+_fused_norm, _GRAPH_OPERANDS = schemas.fused_norm.op, (None,) * (len(NAMES) - 6)
+_X, _SIGNS = int(Saves.X), int(Saves.X | Saves.SIGNS)
 
-enabled_device: str | None = None  # the switch keeps it up to date
+enabled_device: str | None = None  # The switch keeps this up to date.
 
 
 def serves(x: Tensor) -> bool:
-    """CUDA needs no `enable()`."""
+    """Return whether the kernels run on x's device. CUDA needs no `enable()`."""
     return not _VETOED if x.is_cuda else x.device.type == enabled_device
 
 
 def run(
     input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, residual: Any,
-    norm: str, groups: Any, training: Any, momentum: Any, eps: Any, activation: str | None,
-    negative_slope: Any,
+    name: str, groups: Any, training: Any, form: Any, momentum: Any, eps: Any,
+    activation: str | None, negative_slope: Any,
 ) -> Tensor:  # fmt: skip
+    """Every call of `functional` pays for this, so the usual path builds no records."""
     activation = canonical(activation)
     tensors = input, weight, bias, running_mean, running_var, residual
-    overridden = has_torch_function(tensors)
-    if overridden or torch.jit.is_tracing():
-        arguments = *tensors, norm, groups, training, momentum, eps, activation, negative_slope
+    if has_torch_function(tensors) or torch.jit.is_tracing():
+        options = name, groups, training, form, momentum, eps, activation, negative_slope
         if torch.jit.is_tracing() or _knows_only_stock(tensors):
-            return stock.fused_norm(*arguments)
-        if not torch.compiler.is_compiling():  # a subclass sees one call, as with a stock norm
-            return handle_torch_function(run, tensors, *arguments)
+            return stock.fused_norm(_call(tensors, *options))
+        if not torch.compiler.is_compiling():  # A subclass sees one call, as with a stock norm.
+            return handle_torch_function(run, tensors, *tensors, *options)
     if residual is not None:
         residual = _checked(residual, input)
-    if norm.startswith("channel_norm"):
+    if name == "channel_norm":
         _check_channels(input, weight, bias)
-    elif norm != "batch_norm" and weight is not None and bias is not None:  # noqa: SIM102
+    elif name != "batch_norm" and weight is not None and bias is not None:  # noqa: SIM102
         if weight.dim() + bias.dim() == 3:
-            # In fp32, so that the shared one's gradient is not rounded before its sum over samples.
+            # In 16 bits, the shared one's gradient would be rounded before its sum over samples.
             wide = torch.promote_types(input.dtype, torch.float32)
             weight, bias = torch.broadcast_tensors(weight.to(wide), bias.to(wide))
 
@@ -55,15 +60,26 @@ def run(
         momentum, eps, negative_slope = scalars
         usual = type(groups) is int and all(type(value) is float for value in scalars)
     # Stock has its own rules for other types, and for an eps that is not positive.
-    usual = usual and type(training) is bool and (eps > 0 or norm != "batch_norm")
-    call = (
-        input, weight, bias, running_mean, running_var, residual, None, None, norm, groups,
-        training, momentum, eps, activation, negative_slope, None,
-    )  # fmt: skip
+    usual = usual and type(training) is bool and (eps > 0 or name != "batch_norm")
+    tensors = input, weight, bias, running_mean, running_var, residual
     if usual and serves(input) and not _compat.is_exporting():
         masks = residual is not None and activation in signs.ACTIVATIONS and torch.is_grad_enabled()
-        return schemas.fused_norm(*call, "xs" if masks else "x")
-    return stock.like_the_kernels(*call)
+        return _fused_norm(
+            *tensors, *_GRAPH_OPERANDS, eps, momentum, negative_slope, name, groups,
+            "input" if training else "running", form, activation, None, _SIGNS if masks else _X,
+        )  # fmt: skip
+    options = name, groups, training, form, momentum, eps, activation, negative_slope
+    return stock.like_the_kernels(_call(tensors, *options))
+
+
+def _call(
+    tensors: Any, name: str, groups: Any, training: Any, form: Any, momentum: Any, eps: Any,
+    activation: str | None, negative_slope: Any,
+) -> schemas.Call:  # fmt: skip
+    # Stock gets `training` as it was given, because it may be a proxy or of a type that it rejects.
+    norm = Norm(name, groups, source_of(training is not False), form, activation)
+    scalars = Scalars(eps, momentum, negative_slope)
+    return schemas.Call(Tensors(*tensors), norm, scalars, {"training": training})
 
 
 def _is_number(value: Any, kind: type = numbers.Real) -> bool:
@@ -71,10 +87,10 @@ def _is_number(value: Any, kind: type = numbers.Real) -> bool:
 
 
 def _knows_only_stock(tensors: tuple[Any, ...]) -> bool:
-    """FX's proxies, and parameters that exist to intercept an op, as Opacus's do."""
+    """Look for FX's proxies, and for parameters that exist to intercept an op, as Opacus's do."""
     if any(isinstance(t, fx.Proxy) for t in tensors):
         return True
-    # One that is made from the input, as a time embedding is, may share its type.
+    # A weight that is made from the input, such as a time embedding, may share the input's type.
     x, weight, bias = map(type, tensors[:3])
     return any(kind not in (x, Tensor) and _has_hook(kind) for kind in (weight, bias))
 
@@ -85,7 +101,7 @@ def _has_hook(kind: type) -> bool:
 
 
 def _check_channels(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
-    """No stock op has these arguments, to raise its own errors."""
+    """No stock op takes these arguments, so the errors must be our own."""
     if x.dim() < 2:
         raise ValueError(f"input must have the shape (N, C, ...), not {tuple(x.shape)}")
     if not x.is_floating_point():

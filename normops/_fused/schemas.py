@@ -1,69 +1,102 @@
-"""Our ops. Each is an overload named for the release, because compilers' disk caches know an op by
-its name alone. A dtype is passed by name, since AOTInductor in torch 2.11 garbles a ScalarType.
+"""Our three ops, whose schemas follow from the table of operands and the fields of `Norm`.
+
+Each op is an overload named for the release, because compilers' disk caches know an op by its name
+alone. A dtype is passed by name, because AOTInductor in torch 2.11 garbles a ScalarType.
 """
 
-import collections
-from typing import Any
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import _compat
+from .._kernels.arguments import Scalars
+from .._operands import DIFFERENTIABLE, NAMES, OPERANDS, Saved, Tensors
+from .._planner.spec import Norm
 from .._version import __version__
 
 library = torch.library.Library("normops", "FRAGMENT")
 
+SCHEMA_TYPES: dict[Any, str] = {int: "int", bool: "bool", str | None: "str?"}  # All else is a str.
+OPTIONS = {name: SCHEMA_TYPES.get(kind, "str") for name, kind in Norm.__annotations__.items()}
+# Forward reads `per_sample` off the shapes. Backward may not have the tensor that shows it.
+FORWARD_OPTIONS = {name: kind for name, kind in OPTIONS.items() if name != "per_sample"}
+INPUTS = dict.fromkeys(NAMES, "Tensor?") | {"x": "Tensor"}
+# Backward takes these tensors after dy. `out` is y, and `mean` is the packed statistics.
+SAVED = *(each.name for each in OPERANDS if each.saved is not Saved.NEVER), "out", "signs", "mean"
+# An operand that is not always saved cannot show backward the dtype of its gradient.
+DTYPES = tuple(f"{each.name}_dtype" for each in OPERANDS if each.saved is Saved.TO_RECOMPUTE)
 
-def _define(name: str, signature: str, *tags: torch.Tag) -> Any:
-    overload = "v" + __version__.replace(".", "_")
-    library.define(f"{name}.{overload}{signature}", tags=(torch.Tag.pt2_compliant_tag, *tags))
-    return getattr(getattr(torch.ops.normops, name), overload)
+
+class Call(NamedTuple):
+    """The arguments of one of the ops, as tensors or as their signatures."""
+
+    tensors: Tensors
+    norm: Norm
+    scalars: Scalars
+    others: Mapping[str, Any] = types.MappingProxyType({})
 
 
-# What `functional` and rewritten graphs call. Like `aten::batch_norm` it is a composite, which
-# updates buffers without declaring so. A compiler sees it as `forward` and a few stock ops.
-# It is `activation(norm(input + shift) · weight + bias + residual)`. `shift` has the shape
-# (N or 1, C, 1, ...), and `prelu` gives a leaky ReLU a slope for each channel.
-# `saves` has a letter for each large tensor that backward keeps. From "x" it recomputes the
-# activation's input. Where that input's sign will do, it reads "y", or with "s" a bit mask if the
-# layout allows one. Frozen statistics and a constant weight need no x.
-# It also has a letter of `COPIES` for each vector that backward must read from a copy.
-fused_norm = _define(
-    "fused_norm",
-    "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"
-    " Tensor? residual, Tensor? shift, Tensor? prelu, str norm, int groups, bool training,"
-    " float momentum, float eps, str? activation, float negative_slope, str? dtype,"
-    " str saves) -> Tensor",
-)
+class Op:
+    def __init__(self, name: str, arguments: dict[str, str], results: int, *tags: Any) -> None:
+        overload = "v" + __version__.replace(".", "_")
+        listed = ", ".join(f"{kind} {name}" for name, kind in arguments.items())
+        schema = f"{name}.{overload}({listed}) -> ({', '.join(['Tensor'] * results)})"
+        library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        self.op, self.names = getattr(getattr(torch.ops.normops, name), overload), list(arguments)
 
-# The next two take any strides, so Inductor may hand them the layouts that it has chosen.
+    def parse(self, args: Sequence[Any]) -> Call:
+        named = dict(zip(self.names, args, strict=True))
+        tensors, norm, scalars = (
+            kind(**{name: named.pop(name) for name in kind._fields if name in named})
+            for kind in (Tensors, Norm, Scalars)
+        )
+        return Call(
+            tensors, norm if "per_sample" in self.names else shaped(norm, tensors), scalars, named
+        )
 
-# It mutates nothing, so that a compiler may run it twice. Running statistics that it is given are
-# frozen. It returns y, the packed statistics, the bit mask, and with `tracks` this batch's terms
-# for the running statistics.
-forward = _define(
+    def arguments(self, call: Call) -> list[Any]:
+        named = call.tensors._asdict() | call.norm._asdict() | call.scalars._asdict()
+        return [(named | dict(call.others))[name] for name in self.names]
+
+    def __call__(self, call: Call) -> Any:
+        return self.op(*self.arguments(call))
+
+
+def shaped(norm: Norm, tensors: Tensors) -> Norm:
+    """Fill in whether the weight and the bias differ by sample."""
+    matrices = any(t is not None and len(t.shape) == 2 for t in (tensors.weight, tensors.bias))
+    return norm._replace(per_sample=matrices and not (norm.pooled or norm.per_position))
+
+
+def wanted(call: Call) -> list[str]:
+    """Name the operands whose gradients a backward call asks for."""
+    return [o.name for bit, o in enumerate(DIFFERENTIABLE) if call.others["wanted"] >> bit & 1]
+
+
+def _floats(*names: str) -> dict[str, str]:
+    return dict.fromkeys(names, "float")
+
+
+# `functional` and rewritten graphs call this op. Like `aten::batch_norm` it is a composite, and
+# updates its buffers without declaring so. A compiler sees it as `forward` and a few stock ops.
+fused_norm = Op("fused_norm", INPUTS | _floats(*Scalars._fields) | FORWARD_OPTIONS, 1)
+
+# This op changes nothing, so a compiler may run it twice. It returns y, the packed statistics and
+# the bit mask. With `tracks`, it also returns this batch's terms for the two running statistics.
+# It takes any strides, as backward does, so Inductor may keep the layouts that it has chosen.
+forward = Op(
     "fused_norm_forward",
-    "(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var,"
-    " Tensor? residual, Tensor? shift, Tensor? prelu, str norm, int groups, bool tracks, float eps,"
-    " str? activation, float negative_slope, str? dtype, str saves)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    INPUTS | _floats("eps", "negative_slope") | FORWARD_OPTIONS | {"tracks": "bool"},
+    5,
     torch.Tag.flexible_layout,
 )
 
-# The derivative of both. A gradient that is not wanted is None. The shift's is dx, which autograd
-# then sums to the shift's shape.
-backward = _define(
+# This op is the derivative of both. It returns None for each gradient that is not wanted.
+backward = Op(
     "fused_norm_backward",
-    "(Tensor grad, Tensor? input, Tensor? output, Tensor? weight, Tensor? bias, Tensor? residual,"
-    " Tensor? shift, Tensor? prelu, Tensor? signs, Tensor statistics, float negative_slope,"
-    " str norm, int groups, bool training, str? activation, bool per_sample, str? bias_dtype,"
-    " str? residual_dtype, bool input_grad, bool weight_grad, bool bias_grad, bool residual_grad,"
-    " bool shift_grad, bool prelu_grad) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    {"dy": "Tensor"} | dict.fromkeys(SAVED, "Tensor?") | _floats("negative_slope") | OPTIONS
+    | dict.fromkeys(DTYPES, "str?") | {"wanted": "int"},
+    len(DIFFERENTIABLE),
     torch.Tag.flexible_layout,
-)
-
-
-def _named_arguments(op: Any) -> Any:
-    return collections.namedtuple("Call", [each.name for each in _compat.arguments_of(op)])
-
-
-FusedNormCall, ForwardCall, BackwardCall = map(_named_arguments, (fused_norm, forward, backward))
+)  # fmt: skip

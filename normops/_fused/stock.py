@@ -1,6 +1,6 @@
 """The fused norms as a stock model would write them.
 
-FX and TorchScript can read the plain functions, which have `functional`'s arguments.
+The first four functions take the arguments of `functional`. FX and TorchScript can read them.
 """
 
 import math
@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._activations import activate
-from . import formula
+from .epilogue import affine, epilogue
+from .formula import dtype_of, shifted
+from .schemas import Call
 
 
 def group_norm(
@@ -25,10 +26,10 @@ def group_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     if _is_per_sample(weight, input) or _is_per_sample(bias, input):
-        z = _affine(F.group_norm(input, num_groups, None, None, eps), weight, bias)
+        z = affine(F.group_norm(input, num_groups, None, None, eps), weight, bias)
     else:
         z = F.group_norm(input, num_groups, _like(weight, input), _like(bias, input), eps)
-    return _epilogue(z, input, residual, activation, negative_slope)
+    return epilogue(z, None, None, residual, activation, negative_slope).to(input.dtype)
 
 
 def batch_norm(
@@ -45,7 +46,7 @@ def batch_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     z = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    return _epilogue(z, input, residual, activation, negative_slope)
+    return epilogue(z, None, None, residual, activation, negative_slope).to(input.dtype)
 
 
 def instance_norm(
@@ -67,8 +68,8 @@ def instance_norm(
         None if per_sample else bias, use_input_stats, momentum, eps,
     )  # fmt: skip
     if per_sample:
-        z = _affine(z, weight, bias)
-    return _epilogue(z, input, residual, activation, negative_slope)
+        z = affine(z, weight, bias)
+    return epilogue(z, None, None, residual, activation, negative_slope).to(input.dtype)
 
 
 def channel_norm(
@@ -83,11 +84,8 @@ def channel_norm(
 ) -> Tensor:
     last, shape = input.transpose(1, -1), [input.size(1)]
     z = F.rms_norm(last, shape, None, eps) if rms else F.layer_norm(last, shape, None, None, eps)
-    if weight is not None:
-        z = z * weight
-    if bias is not None:
-        z = z + bias
-    return _epilogue(z.transpose(1, -1), input, residual, activation, negative_slope)
+    z = z.transpose(1, -1)
+    return epilogue(z, weight, bias, residual, activation, negative_slope).to(input.dtype)
 
 
 def _is_per_sample(parameter: Tensor | None, x: Tensor) -> bool:
@@ -100,7 +98,7 @@ def _is_per_sample(parameter: Tensor | None, x: Tensor) -> bool:
 
 @torch.jit.unused
 def _may_be_per_sample(parameter: Any, x: Any) -> bool:
-    if isinstance(parameter, torch.fx.Proxy):  # which has no shape; `_affine` serves either kind
+    if isinstance(parameter, torch.fx.Proxy):  # It has no shape, but `affine` takes either kind.
         node, tracer = parameter.node, parameter.tracer
         stored = dict(tracer.root.named_parameters()) if node.op == "get_attr" else {}  # type: ignore[attr-defined]
         return node.target not in stored or stored[node.target].dim() == 2
@@ -110,12 +108,12 @@ def _may_be_per_sample(parameter: Any, x: Any) -> bool:
 
 
 def _like(parameter: Tensor | None, x: Tensor) -> Tensor | None:
-    """Stock's GroupNorm wants one dtype throughout."""
+    """Cast a parameter to x's dtype, which stock's GroupNorm requires."""
     if parameter is None:
         return None
     if not torch.jit.is_scripting():  # noqa: SIM102
         if _same_dtype(parameter, x):
-            return parameter  # untouched, since a subclass may allow nothing but the norm
+            return parameter  # A subclass may allow no op but the norm.
     return parameter.to(x.dtype)
 
 
@@ -124,64 +122,49 @@ def _same_dtype(parameter: Any, x: Any) -> bool:
     return parameter.dtype is x.dtype
 
 
-def _affine(z: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    planes = z.unsqueeze(-1).flatten(2)
-    if weight is not None:
-        planes = planes * weight.unsqueeze(-1)
-    if bias is not None:
-        planes = planes + bias.unsqueeze(-1)
-    return planes.reshape_as(z)
-
-
-def _epilogue(
-    z: Tensor, x: Tensor, residual: Tensor | None, activation: str | None, negative_slope: float
-) -> Tensor:
-    return activate(z if residual is None else z + residual, activation, negative_slope).to(x.dtype)
-
-
-def fused_norm(
-    input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, residual: Any,
-    norm: str, groups: int, training: bool, momentum: float, eps: float, activation: str | None,
-    negative_slope: float,
-) -> Tensor:  # fmt: skip
-    """One of the plain functions, by the arguments of `schemas.fused_norm`."""
-    fusion = activation, negative_slope, residual
-    if norm == "group_norm":
-        return group_norm(input, groups, weight, bias, eps, *fusion)
-    if norm == "channel_norm.clamped":
-        root = math.sqrt(input.shape[1])
-        z = _affine(F.normalize(input, dim=1, eps=eps * root) * root, weight, bias)
-        return _epilogue(z, input, residual, activation, negative_slope)
-    if norm.startswith("channel_norm"):
-        return channel_norm(input, weight, bias, eps, norm.endswith("rms"), *fusion)
-    function: Any = {"batch_norm": batch_norm, "instance_norm": instance_norm}[norm]
+def fused_norm(call: Call) -> Tensor:
+    """Call one of those four functions. The call has only the operands of `functional`."""
+    t, norm, (eps, momentum, negative_slope) = call.tensors, call.norm, call.scalars
+    fusion = norm.activation, negative_slope, t.residual
+    if norm.name == "group_norm":
+        return group_norm(t.x, norm.groups, t.weight, t.bias, eps, *fusion)
+    if norm.form == "clamped":
+        root = math.sqrt(t.x.shape[1])
+        z = F.normalize(t.x, dim=1, eps=eps * root) * root
+        return epilogue(z, t.weight, t.bias, t.residual, norm.activation, negative_slope)
+    if norm.name == "channel_norm":
+        return channel_norm(t.x, t.weight, t.bias, eps, norm.form == "rms", *fusion)
+    function: Any = {"batch_norm": batch_norm, "instance_norm": instance_norm}[norm.name]
+    training = call.others.get("training", norm.source == "input")
     return function(
-        input, running_mean, running_var, weight, bias, training, momentum, eps, *fusion
+        t.x, t.running_mean, t.running_var, t.weight, t.bias, training, momentum, eps, *fusion
     )
 
 
-def like_the_kernels(
-    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, residual: Any,
-    shift: Any, prelu: Any, norm: str, groups: int, training: bool, momentum: float, eps: float,
-    activation: str | None, negative_slope: float, dtype: str | None,
-) -> Tensor:  # fmt: skip
-    """`schemas.fused_norm`: rounded once, and channels first or last as the input is."""
-    wide = torch.promote_types(input.dtype, torch.float32)
-    tensors = input, weight, bias, running_mean, running_var
-    upcast = [t if t is None or not input.is_floating_point() else t.to(wide) for t in tensors]
-    if shift is not None:
-        upcast[0] = upcast[0] + shift.to(wide)
-    if norm == "group_norm":
-        upcast[0] = upcast[0].contiguous()  # forward AD needs it before torch 2.14
-    rest = norm, groups, training, momentum, eps, activation if prelu is None else None
-    y = fused_norm(*upcast, residual, *rest, negative_slope)  # type: ignore[call-arg, arg-type]
-    if prelu is not None:
-        y = formula.prelu(y, y, prelu)
-    for buffer, updated in zip(tensors[3:], upcast[3:], strict=True):
-        if training and buffer is not None and buffer.dtype != updated.dtype:
+def like_the_kernels(call: Call) -> Tensor:
+    """Compute the op `fused_norm`, rounded once, and channels first or last as x is."""
+    given, norm, x = call.tensors, call.norm, call.tensors.x
+    wide = given
+    if x.is_floating_point():  # Stock raises its own error for any other x.
+        wide = given._replace(x=shifted(given))
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            if (vector := getattr(given, name)) is not None:
+                wide = wide._replace(**{name: vector.to(wide.x.dtype)})
+    if norm.name == "group_norm":
+        wide = wide._replace(x=wide.x.contiguous())  # Forward AD needs this before torch 2.14.
+    if given.prelu is None:
+        y = fused_norm(call._replace(tensors=wide))
+    else:
+        z = fused_norm(call._replace(tensors=wide, norm=norm._replace(activation=None)))
+        y = epilogue(z, None, None, None, None, 0.0, given.prelu)
+    for buffer, updated in (
+        (given.running_mean, wide.running_mean),
+        (given.running_var, wide.running_var),
+    ):
+        if norm.source == "input" and buffer is not None and buffer.dtype != updated.dtype:
             buffer.copy_(updated)
-    if input.dim() > 2 and input.stride(1) == 1 and not input.is_contiguous():
+    if x.dim() > 2 and x.stride(1) == 1 and not x.is_contiguous():
         y = y.movedim(1, -1).contiguous().movedim(-1, 1)
     else:
         y = y.contiguous()
-    return y.to(getattr(torch, dtype) if dtype else input.dtype)
+    return y.to(dtype_of(norm.dtype, x))

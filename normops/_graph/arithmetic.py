@@ -17,13 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from .._kernels.arguments import Tensors
+from .._kernels.arguments import Form
+from .._operands import Tensors
 from . import strides
 from .effects import Effects, name_of, value
 from .patterns import Match, Table, read
 
 X, MEAN, SQUARE = sympy.symbols("x mean square")  # the last is the mean of x²
-VARIANCES = {SQUARE - MEAN**2: "channel_norm", SQUARE: "channel_norm.rms"}
+VARIANCES: dict[Any, Form] = {SQUARE - MEAN**2: "centred", SQUARE: "rms"}
 MAX_OPS = 24  # the longest spelling has half as many
 
 
@@ -41,7 +42,7 @@ class Term(NamedTuple):
 class Root(NamedTuple):
     """An rstd, and the norm that it belongs to."""
 
-    norm: str
+    form: Form
     eps: float
     running_var: Node | None = None
 
@@ -202,7 +203,7 @@ class Reader:
         if variance in VARIANCES:
             return self._symbol(Root(VARIANCES[variance], float(eps)))
         if isinstance(running_var := self.meanings.get(variance), Node):
-            return self._symbol(Root("batch_norm", float(eps), running_var))
+            return self._symbol(Root("centred", float(eps), running_var))
         raise Unknown
 
     def _over_channels(self, input: Any, dim: Any) -> Term:
@@ -256,7 +257,7 @@ class Reader:
         if polynomial != X or type(p) not in (int, float) or p != 2 or out is not None:
             raise Unknown
         root = math.sqrt(self.channels)
-        rstd = self._symbol(Root("channel_norm.clamped", float(eps) / root))
+        rstd = self._symbol(Root("clamped", float(eps) / root))
         return Term(X * rstd / sympy.Rational(root), dims)
 
     def layer_norm(
@@ -383,12 +384,12 @@ def _match(reader: Reader, last: Node) -> Match | None:
     bias = sympy.expand(polynomial - (X - mean) * roots[0] * scale)
     factor, weight = scale.as_coeff_Mul()
     vectors = {symbol: each for symbol, each in reader.meanings.items() if isinstance(each, Node)}
-    means = vectors if root.running_var else [MEAN if root.norm == "channel_norm" else 0]
+    means = vectors if root.running_var else [MEAN if root.form == "centred" else 0]
     if not (weight in (1, *vectors) and bias in (0, *vectors) and mean in means):
         return None
 
     running = vectors.get(mean), root.running_var
-    tensors = Tensors(reader.x, None, None, vectors.get(weight), vectors.get(bias), *running)
+    tensors = Tensors(reader.x, vectors.get(weight), vectors.get(bias), *running)
     between = _between(reader, last, tensors)
     inner = [node for node in between if node not in reader.vectors]
     effects, first = reader.effects, [*between, last][0]
@@ -400,7 +401,8 @@ def _match(reader: Reader, last: Node) -> Match | None:
     ):
         return None
     return Match(
-        root.norm, tensors, training=not root.running_var, eps=root.eps, nodes=(last,),
+        "batch_norm" if root.running_var else "channel_norm", tensors, 0, not root.running_var,
+        root.form, eps=root.eps, nodes=(last,),
         inner=tuple(inner), spelling=tuple(between), permutation=dims * permuted,
         factor=1.0 if math.isclose(factor, 1, rel_tol=1e-15) else float(factor),
     )  # fmt: skip

@@ -7,9 +7,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from .._fused import ops
-from .._kernels.arguments import Tensors
-from .._planner.spec import Norm
+from .._fused import ops, schemas
+from .._operands import Tensors
 from .._runtime import signature
 from . import strides
 from .effects import Effects, name_of, storages, value
@@ -59,8 +58,8 @@ def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
     fakes = Tensors(*map(value, found.tensors))
     if found.spelling:  # its vectors are shaped to broadcast
         fakes = Tensors(fakes.x, *(t if t is None else t.reshape(-1) for t in fakes[1:]))
-    dtype = signature.name_of(value(node).dtype)
-    if found.eps <= 0 or not ops.kernels_take(_norm_of(found), fakes, dtype):
+    norm = found.norm._replace(dtype=signature.name_of(value(node).dtype))
+    if found.eps <= 0 or not ops.kernels_take(schemas.Call(fakes, norm, found.scalars)):
         raise Skipped(
             "the kernels do not take its arguments, or its sizes are known only at run time"
         )
@@ -103,16 +102,12 @@ def _keeps_order(found: Match, effects: Effects) -> bool:
     if not value(first).requires_grad:
         return not any(value(node).requires_grad for node in (*passed, last))
     # InstanceNorm changes its buffers after it saves, and only an activation undoes that order.
-    return found.norm == "batch_norm" or bool(found.activation) or not (passed or found.scale)
-
-
-def _norm_of(found: Match) -> Norm:
-    return Norm.of(found.norm, found.groups, found.training)
+    return found.name == "batch_norm" or bool(found.activation) or not (passed or found.scale)
 
 
 def _takes_samples(found: Match) -> bool:
     """Whether its vectors may differ by sample."""
-    return not (_norm_of(found).pooled or _norm_of(found).per_position)
+    return not (found.norm.pooled or found.norm.per_position)
 
 
 def _is_operand(node: Any, x: Node, effects: Effects) -> bool:
@@ -256,7 +251,7 @@ def _with_vector(found: Match, name: str, vector: Node, effects: Effects) -> Mat
 
 def _with_prelu(found: Match, slopes: Any, effects: Effects) -> Match | None:
     node, x = found.nodes[-1], found.tensors.x
-    if found.scale or found.offset or _norm_of(found).per_position:
+    if found.scale or found.offset or found.norm.per_position:
         return None
     if not (_is_operand(slopes, x, effects) and _keeps_dtype(node, found)):
         return None

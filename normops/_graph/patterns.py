@@ -14,7 +14,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from .._activations import ACTIVATIONS
-from .._kernels.arguments import Tensors
+from .._kernels.arguments import Form, Scalars
+from .._operands import Tensors, present
+from .._planner.spec import Norm, source_of
 from .effects import Effects
 
 Table = dict[Any, Callable[..., Any]]
@@ -24,10 +26,11 @@ Table = dict[Any, Callable[..., Any]]
 class Match:
     """`activation(norm(x + shifts) · scale + offset + residual)`, as nodes and constants."""
 
-    norm: str
+    name: str
     tensors: Tensors
     groups: Any = 0
     training: Any = True
+    form: Form = "centred"
     momentum: Any = 0.0
     eps: Any = 1e-5
     activation: str | None = None
@@ -38,9 +41,7 @@ class Match:
     spelling: tuple[Node, ...] = ()
     inner: tuple[Node, ...] = ()
     factor: float = 1.0  # of the weight
-    permutation: tuple[
-        int, ...
-    ] = ()  # of x's dimensions, if the result has its channels at the end
+    permutation: tuple[int, ...] = ()  # of x's dimensions, if the result's channels come last
     # These have a value for each channel, or for each channel of each sample.
     shift: Node | None = None
     conv_bias: Node | None = None  # a second shift, taken from the convolution that makes x
@@ -50,14 +51,18 @@ class Match:
     saves_output: bool = False  # in place of what recomputes the activation's input
 
     @property
-    def name(self) -> str:
-        return self.norm.partition(".")[0]
+    def norm(self) -> Norm:
+        return Norm(self.name, self.groups, source_of(self.training), self.form, self.activation)
+
+    @property
+    def scalars(self) -> Scalars:
+        return Scalars(self.eps, self.momentum, self.negative_slope)
 
     @property
     def operands(self) -> dict[str, Node]:
         """All that the fused op reads."""
         vectors = {name: getattr(self, name) for name in ("shift", "conv_bias", "scale", "offset")}
-        return {name: node for name, node in (self.tensors._asdict() | vectors).items() if node}
+        return present(self.tensors) | {name: node for name, node in vectors.items() if node}
 
     @property
     def parts(self) -> list[str]:
@@ -86,16 +91,16 @@ def _batch_norm(
     input: Any, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None,
     training: Any = False, momentum: Any = 0.1, eps: Any = 1e-5,
 ) -> Match:  # fmt: skip
-    tensors = Tensors(input, None, None, weight, bias, running_mean, running_var)
-    return Match("batch_norm", tensors, 0, training, momentum, eps)
+    tensors = Tensors(input, weight, bias, running_mean, running_var)
+    return Match("batch_norm", tensors, 0, training, momentum=momentum, eps=eps)
 
 
 def _instance_norm(
     input: Any, running_mean: Any = None, running_var: Any = None, weight: Any = None,
     bias: Any = None, use_input_stats: Any = True, momentum: Any = 0.1, eps: Any = 1e-5,
 ) -> Match:  # fmt: skip
-    tensors = Tensors(input, None, None, weight, bias, running_mean, running_var)
-    return Match("instance_norm", tensors, 0, use_input_stats, momentum, eps)
+    tensors = Tensors(input, weight, bias, running_mean, running_var)
+    return Match("instance_norm", tensors, 0, use_input_stats, momentum=momentum, eps=eps)
 
 
 def _as_builtin(read: Callable[..., Match]) -> Callable[..., Match]:

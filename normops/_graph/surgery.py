@@ -7,15 +7,13 @@ import torch
 from torch.fx import Node
 
 from .._fused import schemas
-from .._planner.spec import COPIES
+from .._operands import NAMES, OPERANDS, Saves, Shape, Tensors, copy_bit
 from .._runtime.signature import CHANNELS_LAST, name_of
 from . import strides
 from .consumers import narrowed
 from .convolutions import layouts
 from .effects import Effects, value
 from .patterns import NORMS, Match, asks_for_shape
-
-ARGUMENTS = "x", "weight", "bias", "running_mean", "running_var", "residual", "shift", "prelu"
 
 
 def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None:
@@ -48,11 +46,11 @@ def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None
             _keep_gradient_contiguous(fused.get(node, node), reader)
 
 
-def _saves(found: Match) -> str:
+def _saves(found: Match) -> Saves:
     weight = found.tensors.weight
     is_linear = not (found.training or (weight and value(weight).requires_grad))
     needs_x = not (found.eager and is_linear) or (found.activation and not found.saves_output)
-    return "x" * bool(needs_x) + "y" * found.saves_output
+    return Saves(Saves.X * bool(needs_x) | Saves.Y * found.saves_output)
 
 
 def _needs_copy(found: Match, effects: Effects) -> set[str]:
@@ -73,10 +71,10 @@ def _needs_copy(found: Match, effects: Effects) -> set[str]:
     is_cast = tensors.weight and value(tensors.weight).dtype != first.dtype and found.groups
     recomputes = found.activation is not None and not found.saves_output
     unsaved = {
-        "x": "x" in _saves(found)
-        and not (as_given and (found.norm == "batch_norm" or x.is_contiguous())),
+        "x": Saves.X in _saves(found)
+        and not (as_given and (found.name == "batch_norm" or x.is_contiguous())),
         "weight": not differentiated
-        or found.norm == "instance_norm"
+        or found.name == "instance_norm"
         or is_cast
         or _is_spelled(found),
         "bias": recomputes or found.scale,
@@ -97,13 +95,13 @@ def _is_spelled(found: Match) -> bool:
     return found.nodes[0].target not in NORMS
 
 
-def _copied_by_kernel(found: Match, copied: set[str]) -> dict[str, str]:
-    """Return those of `copied` that the kernel copies, with their letters in `saves`."""
+def _copied_by_kernel(found: Match, copied: set[str]) -> dict[str, int]:
+    """Return those of `copied` that the kernel copies, with their bits in `saves`."""
     reaches = {"conv_bias": "shift", "offset": "bias"}
     # The product with a scale saves its factors, before the kernel sees them.
     folded = {"weight", "bias"} if found.scale else set()
     return {
-        name: COPIES[reaches.get(name, name)]
+        name: copy_bit(reaches.get(name, name))
         for name in sorted(copied - folded - {"x", "scale"})
         if found.eager
     }
@@ -130,7 +128,7 @@ class _Arguments(dict[str, Any]):
     """A match's operands, which it turns into the fused op's with small ops before that."""
 
     def __init__(self, found: Match, operands: dict[str, Node]) -> None:
-        super().__init__(dict.fromkeys(ARGUMENTS) | operands)
+        super().__init__(dict.fromkeys(NAMES) | operands)
         self.found, self.shape, self.nodes = found, value(found.tensors.x).shape, list[Node]()
 
     def call(self, method: str, tensor: Node, *args: Any) -> Node:
@@ -186,7 +184,7 @@ def _replace(
     by_kernel = _copied_by_kernel(found, copied)
     for name in sorted(copied - by_kernel.keys()):
         arguments.change(name, "clone")
-    for name in ("weight", "bias", "running_mean", "running_var", "prelu"):
+    for name in (each.name for each in OPERANDS if each.shape in (Shape.AFFINE, Shape.CHANNELS)):
         if name in operands and value(operands[name]).dim() != 1:
             arguments.change(name, "reshape", -1)
     if found.factor != 1:
@@ -200,11 +198,10 @@ def _replace(
     if found.tensors.prelu:
         arguments.change("prelu", "expand", arguments.size(1))
 
-    fused = _insert(
-        last, last, schemas.fused_norm, *(arguments[name] for name in ARGUMENTS), found.norm,
-        found.groups, found.training, found.momentum, found.eps, found.activation,
-        found.negative_slope, name_of(dtype), _saves(found) + "".join(by_kernel.values()),
-    )  # fmt: skip
+    saves = int(_saves(found)) | sum(set(by_kernel.values()))
+    norm = found.norm._replace(dtype=name_of(dtype), saves=saves)
+    call = schemas.Call(Tensors(*(arguments[name] for name in NAMES)), norm, found.scalars)
+    fused = _insert(last, last, schemas.fused_norm.op, *schemas.fused_norm.arguments(call))
     new = [*arguments.nodes, fused]
     if found.permutation:
         new.append(_insert(last, last, "permute", fused, found.permutation))

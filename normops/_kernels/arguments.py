@@ -1,41 +1,15 @@
 """What the kernel is called with. The planner fills these in, so this file imports no Triton."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-
-class Tensors(NamedTuple):
-    """Everything that a call reads or writes. A tensor left None compiles its code out."""
-
-    x: Any = None
-    residual: Any = None
-    dy: Any = None
-    weight: Any = None
-    bias: Any = None
-    running_mean: Any = None
-    running_var: Any = None
-    shift: Any = None  # added to each channel of x before the norm
-    prelu: Any = None  # each channel's negative slope
-    signs: Any = None  # of z, a bit each, in x's memory order
-    mean: Any = None  # with `MathConfig.packed`, this holds rstd as well
-    rstd: Any = None
-    out: Any = None  # y forward, dx backward
-    # Forward's copies of the vectors, for backward to read where the caller may change those.
-    weight_copy: Any = None
-    bias_copy: Any = None
-    shift_copy: Any = None
-    prelu_copy: Any = None
-    dresidual: Any = None
-    dweight: Any = None
-    dbias: Any = None
-    dprelu: Any = None
-    rank_mean: Any = None  # SyncBatchNorm exchanges these five between ranks
-    rank_rstd: Any = None
-    sum_dy: Any = None
-    sum_dy_xmu: Any = None
-    counts: Any = None
-    scratch: Any = None
-    counters: Any = None
+# Statistics come from the input, from frozen running ones, or are given by other ranks.
+Source = Literal["input", "running", "given"]
+# "centred" subtracts the mean and "rms" does not. "clamped" divides by max(rms, eps).
+Form = Literal["centred", "rms", "clamped"]
+Stage = Literal[
+    "single", "cluster", "pipelined", "short_sets", "reduce", "merge", "apply", "batch_sum"
+]
 
 
 class Scalars(NamedTuple):
@@ -103,10 +77,8 @@ class MathConfig:
 
     backward: bool
     fp64: bool  # the accumulation type; fp32 otherwise
-    # Where statistics come from: "input", "running" (frozen) or "given" (by other ranks).
-    source: str = "input"
-    # "centred" subtracts the mean and "rms" does not. "clamped" divides by max(rms, eps).
-    form: str = "centred"
+    source: Source = "input"
+    form: Form = "centred"
     pooled: bool = False  # statistics span the batch, so parameter gradients need no `batch_sum`
     per_sample: bool = False  # weight and bias are (N, C)
     shift_per_sample: bool = False
@@ -163,13 +135,15 @@ class LaunchConfig:
     """How it is launched."""
 
     norm: str  # only names the kernel
-    # "single", "cluster", "pipelined", "short_sets", "reduce", "merge", "apply" or "batch_sum"
-    stage: str
+    stage: Stage
     warps: int
     nvidia: bool = False  # may use PTX
     pdl: bool = False  # programmatic dependent launch: starts before the previous kernel ends
     pdl_follows: bool = False  # that kernel is an earlier launch of the same call
     pdl_trigger: bool = False  # lets the next launch start early
+    # Each vector that this launch copies has its source's and its target's index in `Tensors`, and
+    # whether it has a row for each sample.
+    copies: tuple[tuple[int, int, bool], ...] = ()
 
 
 @dataclass(frozen=True)

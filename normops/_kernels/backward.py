@@ -14,12 +14,11 @@ import triton
 import triton.language as tl
 
 from . import forward
-from .activations import backpropagate
+from .epilogue import epilogue_gradient
 from .loops import apply_loop, reduce_loop
 from .numeric import add_compensated, load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
 from .shared import share_terms
-from .signs import unpack_signs
 from .sums import (
     broadcast_to_tile,
     per_channel,
@@ -89,17 +88,10 @@ def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
         centred = deviations(tiles[0], mean, params.shift, ptr, size, job, step, cfg)
     dz, third = upcast_tile(tiles[1], cfg), centred
     if cfg.math.activation is not None and not cfg.math.reuse_dz:
-        z = centred * scale + bias
-        if cfg.math.from_output:
-            z = upcast_tile(tiles[2], cfg)
-        elif ptr.residual is not None:
-            z += upcast_tile(tiles[2], cfg)
-        elif ptr.signs is not None:
-            z = unpack_signs(tiles[2], dz, cfg)
+        dy, z = dz, centred * scale + bias
+        dz, z = epilogue_gradient(dy, z, tiles[2], params.negative_slope, ptr, cfg)
         if ptr.dprelu is not None:
-            third = zero_edges(tl.where(z > 0, 0.0, dz * z), size, job, step, cfg)
-        coarse: tl.constexpr = tiles[1].dtype.primitive_bitwidth == 16
-        dz = backpropagate(dz, z, params.negative_slope, coarse, cfg)
+            third = zero_edges(tl.where(z > 0, 0.0, dy * z), size, job, step, cfg)
     return centred, dz, third, scale
 
 

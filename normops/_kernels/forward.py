@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .activations import activate
+from .epilogue import epilogue
 from .loops import apply_loop, reduce_loop
 from .numeric import (
     load_running,
@@ -18,11 +18,9 @@ from .numeric import (
     prevent_fma,
     rsqrt,
     store_vector,
-    upcast_tile,
     update_running,
 )
 from .scratch import load_partials, store_terms
-from .signs import store_signs
 from .sums import (
     as_tile_operand,
     broadcast_to_tile,
@@ -265,13 +263,10 @@ def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
     # Centring first makes constant input give exactly the bias.
     z = deviations(tiles[0], mean, params.shift, ptr, size, job, step, cfg) * scale + bias
-    if ptr.residual is not None:
-        z += upcast_tile(tiles[2], cfg)
-    if ptr.signs is not None:
-        origin, mask, lane = tile_position(size, job, step, cfg)
-        store_signs(z, ptr, origin, job.offsets, mask & between(lane, job.begin, job.end, cfg), cfg)
-    coarse: tl.constexpr = ptr.out.dtype.element_ty.primitive_bitwidth == 16
-    store_tile(ptr.out, activate(z, params.negative_slope, coarse, cfg), size, job, step, cfg)
+    origin, mask, lane = tile_position(size, job, step, cfg)
+    mask &= between(lane, job.begin, job.end, cfg)
+    y = epilogue(z, tiles[2], params.negative_slope, ptr, origin, job.offsets, mask, cfg)
+    store_tile(ptr.out, y, size, job, step, cfg)
 
 
 @triton.jit
@@ -285,22 +280,16 @@ def apply(coeffs, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 
 
 @triton.jit
-def copy_vector(source, target, rows, index, size, cfg: tl.constexpr):
-    if target is not None:
-        LANES: tl.constexpr = 32 * cfg.launch.warps
-        start, length = index.to(tl.int64) * LANES, size.vector_length.to(tl.int64) * rows
+def copy_vectors(index, ptr, size, cfg: tl.constexpr):
+    """Copy the vectors that backward reads. Doing it here spares each copy a launch."""
+    LANES: tl.constexpr = 32 * cfg.launch.warps
+    for each in tl.static_range(len(cfg.launch.copies)):
+        source, target = ptr[cfg.launch.copies[each][0]], ptr[cfg.launch.copies[each][1]]
+        length = size.vector_length.to(tl.int64)
+        if cfg.launch.copies[each][2]:
+            length *= size.samples
+        start = index.to(tl.int64) * LANES
         while start < length:
             place = start + tl.arange(0, LANES)
             tl.store(target + place, tl.load(source + place, place < length), place < length)
             start += size.programs.to(tl.int64) * LANES
-
-
-@triton.jit
-def copy_vectors(index, ptr, size, cfg: tl.constexpr):
-    """The first programs do this once they have finished, which spares each copy a launch."""
-    rows = size.samples if cfg.math.per_sample else 1
-    copy_vector(ptr.weight, ptr.weight_copy, rows, index, size, cfg)
-    copy_vector(ptr.bias, ptr.bias_copy, rows, index, size, cfg)
-    copy_vector(ptr.prelu, ptr.prelu_copy, 1, index, size, cfg)
-    rows = size.samples if cfg.math.shift_per_sample else 1
-    copy_vector(ptr.shift, ptr.shift_copy, rows, index, size, cfg)

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from . import backward, forward
-from .activations import activate, backpropagate
+from .epilogue import epilogue, epilogue_gradient
 from .numeric import (
     INTERPRETED,
     downcast,
@@ -28,7 +28,7 @@ from .numeric import (
     upcast_tile,
 )
 from .scratch import store_terms
-from .signs import load_signs, store_signs, unpack_signs
+from .signs import load_signs
 from .sums import set_size
 from .tiles import clip, round_down
 
@@ -168,11 +168,13 @@ def load_operand(pointer, channel, mask, default: tl.constexpr, cfg: tl.constexp
 
 
 @triton.jit
-def before_activation(standard, params, ptr, sets, cfg: tl.constexpr):
-    z = standard * params.weight + params.bias
+def load_saved(like, ptr, sets, cfg: tl.constexpr):
+    """Load a tile of the residual, or in backward of the bit mask. Without either, return `like`."""
     if ptr.residual is not None:
-        z += load_tile(ptr.residual, sets, cfg)
-    return z
+        like = tl.load(ptr.residual + sets.origin + sets.offsets, sets.mask, other=0.0)
+    elif cfg.math.backward and ptr.signs is not None:
+        like = load_signs(ptr, sets.origin, sets.offsets, sets.mask, cfg)
+    return like
 
 
 @triton.jit
@@ -193,11 +195,10 @@ def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     mean, rstd, mean_lo = coeffs
     if cfg.math.form == "centred":
         x = deviation - per_lane(mean - pivot + mean_lo, cfg)
-    z = before_activation(x * per_lane(forward.magnitude(rstd, cfg), cfg), params, ptr, sets, cfg)
-    if ptr.signs is not None:
-        store_signs(z, ptr, sets.origin, sets.offsets, sets.mask, cfg)
-    coarse: tl.constexpr = ptr.out.dtype.element_ty.primitive_bitwidth == 16
-    store_tile(ptr.out, activate(z, scalars.negative_slope, coarse, cfg), sets)
+    z = x * per_lane(forward.magnitude(rstd, cfg), cfg) * params.weight + params.bias
+    residual, slope = load_saved(z, ptr, sets, cfg), scalars.negative_slope
+    y = epilogue(z, residual, slope, ptr, sets.origin, sets.offsets, sets.mask, cfg)
+    store_tile(ptr.out, y, sets)
     unbiased = totals[3] / (count - 1)
     return tl.where(sets.has_group, mean, 0.0), tl.where(sets.has_group, unbiased, 0.0)
 
@@ -216,14 +217,8 @@ def differentiate(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     scale = per_lane(forward.magnitude(rstd, cfg), cfg)
     standard = centred * scale
     if cfg.math.activation is not None:
-        if cfg.math.from_output:
-            z = load_tile(ptr.residual, sets, cfg)
-        elif ptr.signs is not None:
-            z = unpack_signs(load_signs(ptr, sets.origin, sets.offsets, sets.mask, cfg), dz, cfg)
-        else:
-            z = before_activation(standard, params, ptr, sets, cfg)
-        coarse: tl.constexpr = ptr.dy.dtype.element_ty.primitive_bitwidth == 16
-        dz = backpropagate(dz, z, scalars.negative_slope, coarse, cfg)
+        z, saved = standard * params.weight + params.bias, load_saved(dz, ptr, sets, cfg)
+        dz, _ = epilogue_gradient(dz, z, saved, scalars.negative_slope, ptr, cfg)
     if cfg.math.dresidual:
         store_tile(ptr.dresidual, dz, sets)
     if ptr.out is not None:

@@ -218,9 +218,7 @@ def normops_kernel(
             forward.load_parameters, forward.reduce, forward.merge,
             forward.coefficients, forward.store_per_set, forward.apply,
         ), ptr, size, scalars, cfg)  # fmt: skip
-        if cfg.launch.stage != "reduce" and cfg.launch.stage != "merge":
-            if cfg.launch.stage != "batch_sum":
-                forward.copy_vectors(index, ptr, size, cfg)
+        forward.copy_vectors(index, ptr, size, cfg)
 
 
 @triton.jit

@@ -4,20 +4,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._kernels.arguments import Config, LaunchConfig, MathConfig, Sizes, TileConfig
-from . import short_sets
+from . import limits, short_sets
 from .problem import Hardware
 from .schedule import Schedule
-from .tiling import WARP, Tiling, ceil_div, is_ragged, power_of_two, straddles
+from .tiling import Tiling, ceil_div, is_ragged, power_of_two, straddles
+from .tuning import WARP, Tuning
 
-PARTIALS_PER_THREAD = 8  # that a merge loads at a time
-MAX_PARTIALS_PER_WARP = PARTIALS_PER_THREAD * WARP
-TERMS_PER_THREAD = 4  # that `batch_sum` loads at a time
-SECTOR_CHANNELS = 8  # fp32 terms in a 32-byte sector, the least that memory delivers
-SMALL_STAGE_WARPS = 4  # of `batch_sum`, and of a merge that is too long for one warp
-# Each tile of terms costs `batch_sum` a trip to memory. Few channels would leave it few programs.
-SOME_TERMS, MANY_TERMS, TALL_SUM_WARPS = 64, 256, 16
-FEW_CHANNELS, FEW_CHANNELS_TILE = 16, 2
-PARTIAL_BYTES, BANKS_BYTES = 16, 128  # tiles below the partials start at the first bank
+SECTOR_CHANNELS = 8  # A 32-byte sector, the least that memory delivers, has this many fp32 terms.
+PARTIAL_BYTES, BANKS_BYTES = 16, 128  # The tiles below the partials start at the first bank.
 
 
 class Launch(NamedTuple):
@@ -43,20 +37,26 @@ def launches_for(
     ranks: int = 0,
 ) -> Launches:
     """`ranks` is the number of partials, where SyncBatchNorm's ranks have made them."""
-    problem, tiling = schedule.problem, schedule.tiling
-    if schedule.name == "short_sets":
+    problem, tiling, choice, tuning = (
+        schedule.problem,
+        schedule.tiling,
+        schedule.choice,
+        hardware.tuning,
+    )
+    if choice.schedule == "short_sets":
         return _short_sets(schedule, hardware, norm, math, sums_batch)
-    spans_batch = schedule.spans_batch and sums_batch and not math.per_sample
+    spans_batch = choice.spans_batch and limits.has_terms(problem)
+    spans_batch = spans_batch and sums_batch and not math.per_sample
     sums_batch = sums_batch and not spans_batch
     sets = problem.samples * problem.groups
-    parts = tiling.parts * (problem.width if schedule.columns else 1)
-    single = schedule.name == "single"
+    parts = tiling.parts * (problem.width if choice.columns else 1)
+    single = choice.schedule == "single"
     leaves_errors = math.correct_mean and not single  # for `batch_sum` to correct the terms with
     terms, term_channels = tiling.chunks if problem.backward else 1, problem.channels
     if problem.channel_rows:
         terms, term_channels = tiling.blocks, problem.rows
-    coefficients = 1 if schedule.name == "three_stage" else 0
-    has_partials = problem.reduces and schedule.name not in ("single", "cluster")
+    coefficients = 1 if choice.schedule == "three_stage" else 0
+    has_partials = problem.reduces and choice.schedule not in ("single", "cluster")
     terms_at = 4 * sets * (parts + coefficients) if has_partials else 0
     planes = 3 if problem.prelu else 2
     errors_at = terms_at + (planes * problem.samples * terms * term_channels if sums_batch else 0)
@@ -81,29 +81,29 @@ def launches_for(
                 partial_bytes=ceil_div(shown, BANKS_BYTES) * BANKS_BYTES,
             )
         elif merges:
-            at_once = max(MAX_PARTIALS_PER_WARP * tiling.warps // tile.groups, 1)
-            tile = replace(tile, parts=min(at_once, MAX_PARTIALS_PER_WARP))
+            at_once = max(tuning.partials_per_warp * tiling.warps // tile.groups, 1)
+            tile = replace(tile, parts=min(at_once, tuning.partials_per_warp))
         config = Config(
             replace(math, reuse_dz=stage == "apply" and math.dresidual and problem.reduces),
             tile,
             LaunchConfig(norm, stage, tiling.warps, hardware.nvidia),
         )
-        shared = tile.partial_bytes + schedule.resident
+        shared = tile.partial_bytes + limits.held_bytes(problem, tiling) * choice.resident
         return Launch(config, programs + schedule.lag, sizes, cluster, shared)
 
     if not problem.reduces:
         launches = [tiled("apply", schedule.apply_tiling)]
         if not problem.applies:  # all that is left is to merge the partials of other ranks
-            launches = [_merge(norm, math, launches[0].sizes)]
-    elif schedule.name == "two_stage":
+            launches = [_merge(tuning, norm, math, launches[0].sizes)]
+    elif choice.schedule == "two_stage":
         launches = [tiled("reduce", tiling), tiled("apply", tiling, merges=True)]
-    elif schedule.name == "three_stage":
+    elif choice.schedule == "three_stage":
         launches = [tiled("reduce", tiling)]
-        launches.append(_merge(norm, math, launches[0].sizes))
+        launches.append(_merge(tuning, norm, math, launches[0].sizes))
         if problem.applies:
             launches.append(tiled("apply", schedule.apply_tiling))
     else:
-        launches = [tiled(schedule.name, tiling, merges=not single)]
+        launches = [tiled(choice.schedule, tiling, merges=not single)]
 
     if sums_batch:
         last = launches[-1]
@@ -111,27 +111,29 @@ def launches_for(
         needs_merge = math.correct_mean or not problem.backward
         shares = last.config.launch.stage == "apply" and not problem.channel_rows
         if shares and not (last.config.tile.parts and needs_merge):
-            launches[-1] = _with_batch_sum(last)
+            launches[-1] = _with_batch_sum(last, tuning.terms_per_thread)
         else:
             sizes = last.sizes._replace(channels=term_channels)
-            launches.append(_batch_sum(norm, replace(math, correct_mean=leaves_errors), sizes))
-    counters = 1 + problem.samples * tiling.blocks if schedule.name == "pipelined" else 0
+            launches.append(
+                _batch_sum(tuning, norm, replace(math, correct_mean=leaves_errors), sizes)
+            )
+    counters = 1 + problem.samples * tiling.blocks if choice.schedule == "pipelined" else 0
     return Launches(_chained(launches, hardware), scratch, counters)
 
 
 def _short_sets(
     schedule: Schedule, hardware: Hardware, norm: str, math: MathConfig, sums_batch: bool
 ) -> Launches:
-    tile, warps = short_sets.tile_of(schedule.problem, schedule.tile)
+    tile, warps = short_sets.tile_of(schedule.problem, hardware, schedule.choice.tile)
     if sums_batch:
-        fits = short_sets.can_prefetch(schedule.problem, tile, schedule.prefetch)
-        tile = replace(tile, loops=True, prefetch=schedule.prefetch if fits else 0)
+        fits = short_sets.can_prefetch(schedule.problem, tile, schedule.choice.prefetch)
+        tile = replace(tile, loops=True, prefetch=schedule.choice.prefetch if fits else 0)
     sizes = short_sets.sizes_of(schedule.problem, hardware, tile, warps)
     config = Config(math, tile, LaunchConfig(norm, "short_sets", warps, hardware.nvidia))
     launches = [Launch(config, sizes.programs, sizes)]
     if sums_batch:  # of terms that are corrected and divided by the samples already
         terms = sizes._replace(samples=1)
-        launches.append(_batch_sum(norm, replace(math, correct_mean=False), terms))
+        launches.append(_batch_sum(hardware.tuning, norm, replace(math, correct_mean=False), terms))
     scratch = 2 * sizes.terms * sizes.channels if sums_batch else 0
     return Launches(_chained(launches, hardware), scratch, 0)
 
@@ -139,12 +141,12 @@ def _short_sets(
 def _chained(launches: list[Launch], hardware: Hardware) -> tuple[Launch, ...]:
     # The planner counts in warps of 32 threads. Wider warps hold the same threads.
     launches = [
-        _with_launch(each, warps=ceil_div(each.config.launch.warps * WARP, hardware.lanes))
+        with_launch(each, warps=ceil_div(each.config.launch.warps * WARP, hardware.lanes))
         for each in launches
     ]
     if hardware.pdl:
         launches = [
-            _with_launch(
+            with_launch(
                 each, pdl=True, pdl_follows=index > 0, pdl_trigger=index < len(launches) - 1
             )
             for index, each in enumerate(launches)
@@ -156,7 +158,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
     problem, groups = schedule.problem, power_of_two(tiling.block_groups)
     if problem.width == 1:
         grouping = "channel"
-    elif schedule.columns:
+    elif schedule.choice.columns:
         grouping = "columns"
     else:
         even = groups == 1 or not problem.uneven
@@ -187,43 +189,38 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
         grouping=grouping,
         joined_rows=schedule.joined_rows,
         weighted=grouping != "channel" and not problem.pooled,
-        prefetch=schedule.prefetch if row_loops or span_loops else 0,
-        resident=schedule.resident > 0,
+        prefetch=schedule.choice.prefetch if row_loops or span_loops else 0,
+        resident=schedule.choice.resident,
     )
 
 
-def _merge(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
+def _merge(tuning: Tuning, norm: str, math: MathConfig, sizes: Sizes) -> Launch:
     """A program for each set. One warp needs no barriers, so it is quickest on few partials."""
-    warps = 1 if sizes.parts <= MAX_PARTIALS_PER_WARP else SMALL_STAGE_WARPS
+    warps = 1 if sizes.parts <= tuning.partials_per_warp else 4
     config = Config(
         replace(math, activation=None),
-        TileConfig(parts=MAX_PARTIALS_PER_WARP * warps),
+        TileConfig(parts=tuning.partials_per_warp * warps),
         LaunchConfig(norm, "merge", warps),
     )
     sizes = sizes._replace(block_groups=1, blocks=sizes.groups)
     return Launch(config, sizes.samples * sizes.groups, sizes)
 
 
-def _batch_sum(norm: str, math: MathConfig, sizes: Sizes) -> Launch:
+def _batch_sum(tuning: Tuning, norm: str, math: MathConfig, sizes: Sizes) -> Launch:
     terms = 0 if math.per_sample else sizes.samples * sizes.terms
-    tall = terms > MANY_TERMS
-    launch = LaunchConfig(norm, "batch_sum", TALL_SUM_WARPS if tall else SMALL_STAGE_WARPS)
+    tall = terms > tuning.many_terms
+    launch = LaunchConfig(norm, "batch_sum", 16 if tall else 4)
     config = Config(replace(math, activation=None), TileConfig(), launch)
-    few = tall and sizes.channels <= FEW_CHANNELS
-    return _with_batch_sum(
-        Launch(config, 0, sizes),
-        TERMS_PER_THREAD * (2 if terms > SOME_TERMS else 1),
-        FEW_CHANNELS_TILE if few else SECTOR_CHANNELS,
-    )
+    few = tall and sizes.channels <= tuning.few_term_channels
+    per_thread = tuning.terms_per_thread * (2 if terms else 1)
+    return _with_batch_sum(Launch(config, 0, sizes), per_thread, 2 if few else SECTOR_CHANNELS)
 
 
-def _with_batch_sum(
-    launch: Launch, per_thread: int = TERMS_PER_THREAD, channels: int = SECTOR_CHANNELS
-) -> Launch:
+def _with_batch_sum(launch: Launch, per_thread: int, channels: int = SECTOR_CHANNELS) -> Launch:
     sizes, config = launch.sizes, launch.config
     sums = sizes.samples if config.math.per_sample and config.math.backward else 1
-    if sizes.samples * sizes.terms // sums <= TERMS_PER_THREAD and not launch.grid:
-        rows, channels = TERMS_PER_THREAD, WARP
+    if sizes.samples * sizes.terms // sums <= per_thread and not launch.grid:
+        rows, channels = per_thread, WARP
     else:  # many terms want a tall tile
         rows = per_thread * WARP * config.launch.warps // channels
     programs = sums * ceil_div(sizes.channels, channels)
@@ -234,6 +231,6 @@ def _with_batch_sum(
     )
 
 
-def _with_launch(launch: Launch, **changes: Any) -> Launch:
+def with_launch(launch: Launch, **changes: Any) -> Launch:
     config = launch.config
     return launch._replace(config=replace(config, launch=replace(config.launch, **changes)))

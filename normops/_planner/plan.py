@@ -1,18 +1,18 @@
 """A launch plan is plain data: what to allocate, copy, launch and return. Executors replay it."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._kernels.arguments import MathConfig, Tensors
+from .._kernels.arguments import MathConfig
+from .._operands import FIELDS, FULL_SIZE, Tensors, present
 from . import layout, short_sets, signs
 from .choice import Choice
-from .launches import Launch, Launches, launches_for
+from .launches import Launch, Launches, launches_for, with_launch
 from .layout import Order
 from .problem import Hardware, Problem
 from .schedule import schedule
 from .spec import ABSENT, ITEMSIZE, Derivative, Signature, Spec, Strides, accumulation_type
 
-FULL_SIZE = ("out", "x", "dy", "residual", "dresidual")  # the first to be present breaks ties
 RUNNING = ("running_mean", "running_var")
 
 
@@ -54,8 +54,8 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
         allocations.append(Allocation(like.shape, like.strides, like.dtype, zeroed))
         return like._replace(aligned=True, slot=arguments + len(allocations) - 1)
 
-    inputs = _present(spec.inputs)
-    outputs = {name: allocate(like) for name, like in _present(spec.outputs).items()}
+    inputs = present(spec.inputs)
+    outputs = {name: allocate(like) for name, like in present(spec.outputs).items()}
     tensors, mutated = inputs | outputs, RUNNING if spec.running == "update" else ()
 
     order, pointers = _memory_order(spec), {}
@@ -77,10 +77,8 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
             pointers[name] = tensor
 
     name, (launches, scratch, counters) = _launches(spec, hardware, choice)
-    launches = tuple(
-        each._replace(sizes=each.sizes._replace(vector_length=spec.inputs.x.shape[1]))
-        for each in launches
-    )
+    if spec.derivative and spec.derivative.copies:
+        launches = _with_copies(launches, spec)
     if scratch:
         wide = accumulation_type(spec.inputs.x.dtype)
         pointers["scratch"] = allocate(layout.dense([scratch], wide))
@@ -88,7 +86,7 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
         # New on each call: another stream or a captured graph might be counting in an old one.
         pointers["counters"] = allocate(layout.dense([counters], "int32"), zeroed=True)
 
-    slots = {name: t.slot for name, t in (tensors | _present(spec.scalars)).items()}
+    slots = {name: t.slot for name, t in (tensors | present(spec.scalars)).items()}
 
     def slots_of(names: tuple[str | Signature | None, ...]) -> tuple[int, ...]:
         return tuple(
@@ -102,7 +100,7 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
             inputs=slots_of(node.inputs),
             saved=slots_of(node.saved),
             scalars=slots_of(node.scalars),
-            copies=tuple(map(slots_of, node.copies)),
+            copies=tuple(Copy(*slots_of(pair)) for pair in node.copies),
         )
     return Plan(
         schedule=name,
@@ -121,13 +119,34 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
     )
 
 
+def _with_copies(launches: tuple[Launch, ...], spec: Spec) -> tuple[Launch, ...]:
+    """Have the launch that writes y also copy the vectors that backward reads."""
+    channels = spec.inputs.x.shape[1]
+    copies = tuple(
+        (
+            FIELDS.index(name),
+            FIELDS.index(copy),
+            math.prod(getattr(spec.inputs, name).shape) > channels,
+        )
+        for copy, name in spec.derivative.copies  # type: ignore[union-attr]
+    )
+    return tuple(
+        each
+        if each.config.launch.stage in ("reduce", "merge", "batch_sum")
+        else with_launch(each, copies=copies)._replace(
+            sizes=each.sizes._replace(vector_length=channels)
+        )
+        for each in launches
+    )
+
+
 def problem_of(spec: Spec) -> Problem:
     norm, x, order = spec.norm, spec.inputs.x, _memory_order(spec)
     samples, channels = 1 if norm.pooled else x.shape[0], x.shape[1]
     positions = math.prod(x.shape) // (samples * channels)
     strides = layout.strides_in(order, x.shape)
     span = positions if channels == 1 else strides[1]
-    rows, width = positions // span, channels // (norm.groups or channels)
+    rows, width = positions // span, norm.width(channels)
     channel_rows = norm.per_position and strides[1] > 1 and channels > 1
     if channel_rows:  # the dimensions outside the channels count as samples
         samples, rows, channels, span, width = samples * rows, channels, span, 1, 1
@@ -135,9 +154,9 @@ def problem_of(spec: Spec) -> Problem:
         samples, rows, span = samples * positions, 1, 1
     backward = spec.direction == "backward"
     # With frozen statistics, dx needs no sums. If anything else does, reduce writes dx as well.
-    only_dx = _present(spec.outputs).keys() - {"dresidual"} == {"out"}
+    only_dx = present(spec.outputs).keys() - {"dresidual"} == {"out"}
     frozen_sums = backward and norm.source == "running" and not only_dx
-    full_size = [t for name, t in _present(spec.inputs).items() if name in FULL_SIZE]
+    full_size = [t for name, t in present(spec.inputs).items() if name in FULL_SIZE]
     mask = spec.inputs.signs or spec.outputs.signs
     return Problem(
         samples=samples,
@@ -168,17 +187,13 @@ def _shifts_per_sample(spec: Spec) -> bool:
     return spec.inputs.shift is not None and spec.inputs.shift.shape[0] > 1
 
 
-def _present(fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields._asdict().items() if value is not None}
-
-
 def _memory_order(spec: Spec) -> Order:
     """The order of dimensions that the kernel can address and that needs the fewest copies."""
-    present = _present(spec.inputs) | _present(spec.outputs)
-    tensors = [present[name] for name in FULL_SIZE if name in present]
+    given = present(spec.inputs) | present(spec.outputs)
+    tensors = [given[name] for name in FULL_SIZE if name in given]
     shape = tensors[0].shape
-    if "signs" in present:
-        return signs.order_of(present["signs"], len(shape))
+    if "signs" in given:
+        return signs.order_of(given["signs"], len(shape))
     orders = [layout.order_of(tensor) for tensor in tensors] + [tuple(range(len(shape)))]
     if spec.norm.per_position:
         # Positions keep their order, so that both directions number the sets alike.
@@ -226,5 +241,5 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
     sums_batch = not norm.pooled and any([spec.running, *gradients])
     ranks = math.prod(spec.inputs.counts.shape) if spec.inputs.counts else 0
     chosen = schedule(problem, hardware, choice)
-    name = chosen.name if chosen.problem.reduces else "elementwise"
-    return name, launches_for(chosen, hardware, norm.name, config, sums_batch, ranks)
+    launches = launches_for(chosen, hardware, norm.name, config, sums_batch, ranks)
+    return chosen.choice.schedule, launches

@@ -1,8 +1,8 @@
 """A call's geometry and the device: all that the tuning rules may know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-VECTOR_BYTES = 16
+from .tuning import HOPPER, WITHOUT_CLUSTERS, Tuning
 
 
 @dataclass(frozen=True)
@@ -78,3 +78,7 @@ class Hardware:
     pdl: bool = False  # programmatic dependent launch
     cluster: int = 1  # the most programs in a thread block cluster
     shared_bytes: int = 0  # the most shared memory that a program can have
+    tuning: Tuning = WITHOUT_CLUSTERS
+
+    def with_clusters(self, most: int) -> "Hardware":
+        return replace(self, cluster=most, tuning=HOPPER if most > 1 else WITHOUT_CLUSTERS)

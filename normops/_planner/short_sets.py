@@ -3,31 +3,28 @@
 import math
 
 from .._kernels.arguments import Sizes, TileConfig
-from .problem import VECTOR_BYTES, Hardware, Problem
-from .tiling import MAX_OFFSET, WARP, Tile, ceil_div, power_of_two
+from .problem import Hardware, Problem
+from .tiling import MAX_OFFSET, ceil_div, power_of_two
+from .tuning import VECTOR_BYTES, WARP, Tile
 
 MIN_VALUES_PER_THREAD = 8
 MAX_WARPS = 8  # more would have too few registers each, unless one set needs them
 MAX_SET = 8192  # values with their padding, of which the registers hold no more
-# Channel rows: with narrower vectors a thread has fewer sets, and so more rows of each.
-TALL_SET, TALL_SET_VECTOR = 32, 4
 MAX_SETS_PER_THREAD = 8
-# What is resident on a multiprocessor. More programs than that would only add terms.
-WARPS_PER_SM, VALUES_PER_SM = 16, 8192
 MAX_PREFETCHED = 72 * 2**10  # bytes of shared memory; chips that prefetch have at least 99 KiB
 MAX_STEPS = 64  # the rounding error of a program's sums grows with its tiles
 SCRATCH_SHARE, FREE_SCRATCH = 10, 2**20  # terms stay under a tenth of the input and these bytes
 
 
-def fits(problem: Problem, wanted: Tile) -> bool:
+def fits(problem: Problem, hardware: Hardware, wanted: Tile) -> bool:
     """Whether a set stays in registers, and the samples share their parameters."""
     values = power_of_two(problem.rows) * power_of_two(problem.width * problem.span)
     if values > MAX_SET or problem.pooled or problem.per_sample or problem.prelu:
         return False
-    return tile_of(problem, wanted)[0].vector >= problem.sign_bits
+    return tile_of(problem, hardware, wanted)[0].vector >= problem.sign_bits
 
 
-def tile_of(problem: Problem, wanted: Tile) -> tuple[TileConfig, int]:
+def tile_of(problem: Problem, hardware: Hardware, wanted: Tile) -> tuple[TileConfig, int]:
     """And its warps, which are more than wanted if a line of sets needs them. Neither
     depends on the number of samples.
     """
@@ -40,7 +37,7 @@ def tile_of(problem: Problem, wanted: Tile) -> tuple[TileConfig, int]:
     if problem.channel_rows:
         per_thread = wanted.vectors * VECTOR_BYTES // problem.itemsize
         per_thread = min(per_thread, rows * min(2 * vector, MAX_SETS_PER_THREAD))
-        vector = min(vector, TALL_SET_VECTOR) if rows > TALL_SET else vector
+        vector = min(vector, 4) if rows > hardware.tuning.tall_set_rows else vector
     per_warp = WARP * max(per_thread, MIN_VALUES_PER_THREAD)
     line = min(power_of_two(problem.groups) * span, max(wanted.line // problem.itemsize, span))
     warps = max(min(rows * line // per_warp, MAX_WARPS), wanted.warps)
@@ -78,13 +75,13 @@ def most_terms(problem: Problem) -> int:
 
 
 def sizes_of(problem: Problem, hardware: Hardware, tile: TileConfig, warps: int) -> Sizes:
-    blocks = ceil_div(problem.groups, tile.groups)
+    tuning, blocks = hardware.tuning, ceil_div(problem.groups, tile.groups)
     tiles = blocks * ceil_div(problem.samples, tile.samples)
     channels = problem.rows if problem.channel_rows else problem.channels
     # A chunk is the programs that together have each channel once.
     chunk = 1 if problem.channel_rows else blocks
     terms = problem.span if problem.backward else 1  # of a chunk, for each channel
-    resident = min(WARPS_PER_SM // warps, VALUES_PER_SM // _values(tile))
+    resident = min(tuning.short_warps_per_sm // warps, tuning.short_values_per_sm // _values(tile))
     resident = max(resident // 2 if terms > 1 else resident, 1)
     chunks = ceil_div(hardware.multiprocessors * resident, chunk)
     chunks *= ceil_div(tiles, chunk * chunks * MAX_STEPS)  # in whole waves

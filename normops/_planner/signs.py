@@ -8,9 +8,9 @@ it is (N, C, bytes) for channels first, and (N · S, bytes) for channels last.
 import math
 
 from . import layout
-from .problem import VECTOR_BYTES
 from .spec import ITEMSIZE, Norm, Signature
 from .tiling import power_of_two
+from .tuning import VECTOR_BYTES
 
 ACTIVATIONS = "relu", "leaky_relu"  # whose derivative needs only the sign
 
@@ -18,7 +18,7 @@ ACTIVATIONS = "relu", "leaky_relu"  # whose derivative needs only the sign
 def signs_for(norm: Norm, x: Signature) -> Signature | None:
     """None where x has another order, or is tiled across its channels."""
     (samples, channels), positions = x.shape[:2], math.prod(x.shape[2:])
-    widest, width = VECTOR_BYTES // ITEMSIZE[x.dtype], channels // (norm.groups or channels)
+    widest, width = VECTOR_BYTES // ITEMSIZE[x.dtype], norm.width(channels)
     if norm.per_position:
         return None
     if layout.is_contiguous(x) and positions > 1:

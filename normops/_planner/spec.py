@@ -1,13 +1,14 @@
 """A spec says what a call is to compute, and from which of the op's arguments."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from .._kernels.arguments import Scalars, Tensors
+from .._kernels.arguments import Form, Scalars, Source
+from .._operands import Saves, Tensors
 
-ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}  # of the dtypes that we take
+ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}  # of the supported dtypes
 
-# A slot numbers a value during a call: first the op's arguments, then what the plan allocates.
+# A slot numbers a value during a call. The op's arguments come first, and then the allocations.
 ABSENT = -1
 
 Strides = tuple[int, ...]
@@ -18,7 +19,7 @@ def accumulation_type(dtype: str) -> str:
 
 
 class Signature(NamedTuple):
-    """All about a tensor that a plan or a compiled kernel depends on."""
+    """The facts about a tensor that a plan or a compiled kernel depends on."""
 
     shape: tuple[int, ...]
     strides: Strides
@@ -28,64 +29,58 @@ class Signature(NamedTuple):
     slot: int = ABSENT
 
 
-Maybe = Signature | None  # of an optional tensor
-
-
-# The letter in `Norm.saves` that has forward copy each vector.
-COPIES = {"weight": "w", "bias": "b", "shift": "h", "prelu": "p"}
+Maybe = Signature | None  # the signature of an optional tensor
 
 
 class Scalar(NamedTuple):
-    """A float argument. A plan holds its place and not its value, so it serves any value."""
+    """A float argument. A plan holds its slot and not its value, so one plan serves any value."""
 
     slot: int
 
 
 class Norm(NamedTuple):
-    """Which values share statistics, where those come from, and what follows."""
+    """The options of a norm. Our ops take each field as an argument of the same name."""
 
     name: str
-    groups: int | None = None  # None: each channel on its own
-    pooled: bool = False  # statistics span the batch
-    source: str = "input"  # or "running" (frozen), or "given" (by other ranks)
+    groups: int = 0  # of a GroupNorm
+    source: Source = "input"
+    form: Form = "centred"
     activation: str | None = None
-    per_sample: bool = False  # weight and bias are (N, C)
-    form: str = "centred"  # see `MathConfig`
-    saves: str = "x"  # see `_fused/schemas.py`
-
-    @staticmethod
-    def of(name: str, groups: int, training: bool, activation: str | None = None) -> "Norm":
-        """A channel norm's name may end in its form, as in "channel_norm.rms"."""
-        if name.startswith("channel_norm"):
-            name, _, form = name.partition(".")
-            return Norm(name, 1, activation=activation, form=form or "centred")
-        if name == "group_norm":
-            return Norm(name, groups, activation=activation)
-        # With frozen statistics, InstanceNorm is BatchNorm.
-        pooled = name == "batch_norm" or not training
-        return Norm(name, None, pooled, "input" if training else "running", activation)
+    dtype: str | None = None  # of y; None is x's
+    saves: int = int(Saves.X)
+    per_sample: bool = False  # Weight and bias are (N, C).
 
     @property
-    def full_name(self) -> str:
-        return self.name if self.form == "centred" else f"{self.name}.{self.form}"
+    def pooled(self) -> bool:
+        """Whether the statistics span the batch. With frozen ones, InstanceNorm is BatchNorm."""
+        return self.name in ("batch_norm", "sync_batch_norm") or self.source != "input"
 
     @property
     def per_position(self) -> bool:
         return self.name == "channel_norm"
 
+    def width(self, channels: int) -> int:
+        """Return how many channels share a mean."""
+        return channels if self.per_position else channels // (self.groups or channels)
+
     def sets(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of stock's mean and rstd."""
+        """Return the shape of stock's mean and rstd."""
         if self.per_position:
             return shape[0], math.prod(shape[2:])
         return (shape[1],) if self.pooled else (shape[0], self.groups or shape[1])
 
 
+def source_of(training: bool) -> Source:
+    return "input" if training else "running"
+
+
 class Derivative(NamedTuple):
     """An autograd node, as data. Its backward calls
 
-        op(gradient of the first result, *saved, *scalars, *constants, *needs_input_grad)
+        op(gradient of the first result, *saved, *scalars, *constants, wanted)
 
-    which returns a gradient for each input. A spec names the values, and a plan gives their slots.
+    which returns a gradient for each input. `wanted` has a bit for each input that needs one.
+    In a spec the fields hold names of `Tensors`, and in a plan they hold slots.
     """
 
     op: Any
@@ -93,30 +88,29 @@ class Derivative(NamedTuple):
     saved: tuple[Any, ...]
     scalars: tuple[Any, ...]
     constants: tuple[Any, ...]
-    # Pairs of a saved copy and its input. In a second derivative, the copy stands for the input.
-    copies: tuple[tuple[Any, ...], ...] = ()
+    # Each pairs a saved copy with its input. A second derivative passes from one to the other.
+    copies: tuple[Any, ...] = ()
 
 
 class Spec(NamedTuple):
     norm: Norm
-    direction: str  # "forward" or "backward"
-    inputs: Tensors  # a Signature for each tensor that is there
-    outputs: Tensors  # and for each that is to be made
-    # The op's results: a field of `Tensors`, the Signature of a tensor to leave unwritten, or None.
+    direction: Literal["forward", "backward"]
+    inputs: Tensors  # a Signature for each tensor that the op is given
+    outputs: Tensors  # a Signature for each tensor that the plan makes
+    # Each of the op's results is a field of `Tensors`, a tensor to leave unwritten, or None.
     returns: tuple[str | Signature | None, ...]
     scalars: Scalars = Scalars()
-    # How mean and rstd are stored. "rounded": two tensors, as stock has them. "packed": one stack,
-    # with the mean's rounding error. "shared": two tensors, of a batch that other ranks hold too.
-    statistics: str = "rounded"
-    running: str | None = (
-        None  # "update" the inputs of that name, or "store" the batch's as outputs
-    )
-    bumps_versions: bool = False  # of the running statistics that it updates
-    # Update them only once backward's tensors are saved. A checkpoint's second pass may stop there.
+    # "rounded" statistics are two tensors, as stock has them. "packed" ones are one stack, which
+    # includes the mean's rounding error. "shared" ones belong to a batch that other ranks hold too.
+    statistics: Literal["rounded", "packed", "shared"] = "rounded"
+    # "update" blends into the running statistics. "store" returns this batch's in new tensors.
+    running: Literal["update", "store"] | None = None
+    bumps_versions: bool = False  # of the running statistics
+    # The update waits until backward's tensors are saved, where a checkpoint's second pass may end.
     updates_last: bool = False
-    derivative: Derivative | None = None  # None where the op has a derivative of its own
-    # A memory format to copy the first argument to beforehand, where autograd sees it, so that
-    # backward finds the copy and need not repeat it. `inputs.x` describes the copy.
+    derivative: Derivative | None = None  # None if the op has a derivative of its own
+    # The executor first copies x to this memory format, in view of autograd, so that backward
+    # finds the copy and need not repeat it. `inputs.x` describes the copy.
     relayout: str | None = None
-    from_output: bool = False  # backward: `inputs.residual` is y, which has the sign of z
-    spared_by: str | None = None  # the option that would spare its copies
+    from_output: bool = False  # Backward gets y as `inputs.residual`, and reads only its sign.
+    spared_by: str | None = None  # the option that would spare the call's copies

@@ -3,18 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from .problem import VECTOR_BYTES, Problem
+from .problem import Hardware, Problem
+from .tuning import VECTOR_BYTES, WARP, Tile, Tuning
 
-WARP = 32
-MAX_OFFSET = 2**30  # offsets inside a tile or a chunk are 32 bits
-MAX_GROUP_CHANNELS = 128  # channels-last groups that are wider than this are cut into pieces
-MAX_UNEVEN_GROUPS = 16  # uneven groups cost a (groups, channels) select per sum
-# Where rows can fill a tile, spans in this range get one of two tile lengths, whichever wastes
-# fewer lanes. More lengths would mean more kernels to compile.
-MIN_ROWS_TO_FILL = 8
-SHORT_TILE_SPAN, LONG_TILE_SPAN = 256, 1024
-MAX_SHORTENED_SPAN = 3 * LONG_TILE_SPAN
-MAX_STRADDLING_VECTORS = 64  # on longer spans the two ends are too small a share to matter
+MAX_OFFSET = 2**30  # Offsets inside a tile or a chunk have 32 bits.
+MAX_GROUP_CHANNELS = 128  # A wider channels-last group is cut into pieces.
+MAX_UNEVEN_GROUPS = 16  # Each sum over uneven groups gathers a (groups, channels) tile.
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -24,22 +18,6 @@ def ceil_div(value: int, divisor: int) -> int:
 def power_of_two(value: int) -> int:
     """The smallest one that is at least `value`."""
     return 1 << (value - 1).bit_length()
-
-
-@dataclass(frozen=True)
-class Tile:
-    """How large a tile is wanted, whatever its shape."""
-
-    warps: int
-    vectors: int  # per thread, of 16 bytes
-    line: int = 128  # channels last: bytes of each row
-    window: int = 256  # channels first: odd spans of this many bytes keep 16-byte accesses
-    max_span: int = 2**30  # channels first: the most lanes along the span; channels fill the rest
-    access: int = VECTOR_BYTES  # the most bytes that a thread loads at once
-
-    @property
-    def bytes(self) -> int:
-        return self.warps * WARP * self.vectors * VECTOR_BYTES
 
 
 @dataclass(frozen=True)
@@ -77,10 +55,15 @@ class Tiling:
         return self.row_steps * self.span_steps
 
 
-def fit(problem: Problem, tile: Tile, steps: int = 1, programs_per_set: int = 0) -> Tiling:
+def fit(
+    problem: Problem, hardware: Hardware, tile: Tile, steps: int = 1, programs_per_set: int = 0
+) -> Tiling:
     """Jobs of about `steps` tiles each, or else at most `programs_per_set` jobs to a set."""
-    shape = _channels_last if problem.channels_last else _channels_first
-    vector, rows, channels, span, block_groups = shape(problem, tile, programs_per_set)
+    vector, rows, channels, span, block_groups = (
+        _channels_last(problem, tile, programs_per_set)
+        if problem.channels_last
+        else _channels_first(problem, hardware.tuning, tile, programs_per_set)
+    )
     while rows > 1 and rows * problem.channels * problem.span > MAX_OFFSET:
         rows //= 2
 
@@ -124,12 +107,12 @@ def is_ragged(problem: Problem, vector: int) -> bool:
 
 
 def straddles(problem: Problem, tiling: Tiling) -> bool:
-    """Whether spans are short, and every vector lies in one set and in at most two spans."""
+    """Return whether every vector lies in one set and in at most two spans."""
     return (
         is_ragged(problem, tiling.vector)
         and not (problem.shift or problem.prelu)  # only weight and bias follow a vector across
         and problem.width * problem.span % tiling.vector == 0
-        and tiling.vector < problem.span < MAX_STRADDLING_VECTORS * tiling.vector
+        and tiling.vector < problem.span
     )
 
 
@@ -177,7 +160,7 @@ def _channels_last(
 
 
 def _channels_first(
-    problem: Problem, tile: Tile, programs_per_set: int
+    problem: Problem, tuning: Tuning, tile: Tile, programs_per_set: int
 ) -> tuple[int, int, int, int, int]:
     vector = _widest_vector(problem, tile)
     # A window needs each row and sample to start aligned, or sums would vary with their place.
@@ -190,10 +173,10 @@ def _channels_first(
     if problem.rows > 1:
         # Rows fill the tile instead of lanes past the span's end.
         loops = power_of_two(problem.rows) * power_of_two(reach) * channels > values
-        fills = problem.rows >= MIN_ROWS_TO_FILL
-        if loops and fills and SHORT_TILE_SPAN < reach < MAX_SHORTENED_SPAN:
-            tiles = reach / LONG_TILE_SPAN
-            length = LONG_TILE_SPAN if tiles >= 1.5 or 0.75 <= tiles <= 1 else SHORT_TILE_SPAN
+        short, long = tuning.short_span, tuning.long_span
+        if loops and problem.rows >= tuning.rows_to_fill and short < reach < 3 * long:
+            # The long tile serves wherever it pads the span little.
+            length = long if reach >= 1.5 * long or 0.75 * long <= reach <= long else short
             span = min(length, tile.max_span, max(values // channels, vector))
         channels = max(channels, tile.line // (span * problem.itemsize))
     rows = min(max(values // (channels * span), 1), power_of_two(problem.rows))

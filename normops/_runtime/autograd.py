@@ -27,10 +27,8 @@ class NormOps(torch.autograd.Function):
         derivative, values, result = call
         ctx.save_for_backward(*[values[slot] for slot in derivative.saved])
         scalars = [0.0 if slot == ABSENT else values[slot] for slot in derivative.scalars]
-        ctx.op, ctx.rest = (
-            derivative.op,
-            (*scalars, *derivative.constants, *ctx.needs_input_grad[1:]),
-        )
+        wanted = sum(needed << bit for bit, needed in enumerate(ctx.needs_input_grad[1:]))
+        ctx.op, ctx.rest = derivative.op, (*scalars, *derivative.constants, wanted)
         return values[result]
 
     @staticmethod

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import _compat
 from .._planner.choice import Choice
-from .._planner.problem import VECTOR_BYTES
 from .._planner.spec import Scalar
+from .._planner.tuning import VECTOR_BYTES
 from .device import context_id
 from .signature import signature_of
 
@@ -30,7 +30,7 @@ def forget() -> None:
 
 @contextlib.contextmanager
 def forced(wanted: Choice | None) -> Iterator[None]:
-    """Plan with this choice, so that any schedule can be tested or timed on any tensor."""
+    """Plan with this choice in place of the rules. A call that cannot run it raises Illegal."""
     global choice
     outer, choice = choice, wanted
     forget()

@@ -42,11 +42,8 @@ def hardware_of(device: torch.device) -> Hardware:
     if not launches_directly(device):
         return hardware
     attribute = functools.partial(driver.device_attribute, index=device.index)
-    return dataclasses.replace(
-        hardware,
-        cluster=MAX_CLUSTER if attribute(driver.DEVICE_CLUSTER_LAUNCH) else 1,
-        shared_bytes=attribute(driver.DEVICE_MAX_SHARED_BYTES),
-    )
+    hardware = dataclasses.replace(hardware, shared_bytes=attribute(driver.DEVICE_MAX_SHARED_BYTES))
+    return hardware.with_clusters(MAX_CLUSTER if attribute(driver.DEVICE_CLUSTER_LAUNCH) else 1)
 
 
 def context_id(device: torch.device) -> int:

@@ -130,15 +130,10 @@ def max_cluster(function: int, threads: int, shared: int) -> int:
 
 
 def launch(
-    function: int,
-    grid: int,
-    threads: int,
-    shared: int,
-    attributes: tuple[int, int],
-    stream: int,
-    parameters: bytes,
-) -> None:
-    config = _CONFIG.pack(grid, 1, 1, threads, 1, 1, shared, stream, *attributes)
+    function: int, grid: int, threads: int, shared: int, attributes: int, attribute_count: int,
+    stream: int, parameters: bytes,
+) -> None:  # fmt: skip
+    config = _CONFIG.pack(grid, 1, 1, threads, 1, 1, shared, stream, attributes, attribute_count)
     size = len(parameters).to_bytes(8, sys.byteorder)
     extra = _Extra(PARAMETER_BUFFER, parameters, PARAMETER_BUFFER_SIZE, size)
     _call("cuLaunchKernelEx", config, c_void_p(function), None, extra)

@@ -28,26 +28,44 @@ constexpr int64_t kAbsent = -1;
 constexpr uintptr_t kAlignment = 16;
 constexpr size_t kPlansPerGeneration = 4096;
 
-// Plans arrive as nested tuples, in the order of each struct's `fields`. `_planner/plan.py` says
-// what they mean. A vector stands for an optional value too.
+// Python sends each of these records as a tuple of (name, value) pairs, and `fields` looks its
+// members up by name. The named tuples in `_planner/plan.py` say what they mean.
+
+template <class T>
+void parse(const IValue& from, T& to);
+
+struct Record {
+  const IValue& pairs;
+
+  template <class T>
+  void read(std::string_view name, T& to) const {
+    for (const auto& pair : pairs.toTupleRef().elements())
+      if (const auto& both = pair.toTupleRef().elements(); both[0].toStringRef() == name)
+        return parse(both[1], to);
+    TORCH_INTERNAL_ASSERT(false, "normops: a plan has no field ", name);
+  }
+};
+
+#define READ(field) from.read(#field, field)
 
 struct Allocation {
   Ints shape, strides;
   int64_t dtype;
   bool zeroed;
-  auto fields() { return std::tie(shape, strides, dtype, zeroed); }
+  void fields(Record from) { READ(shape), READ(strides), READ(dtype), READ(zeroed); }
 };
 
 struct Copy {
   int64_t target, source;
-  auto fields() { return std::tie(target, source); }
+  void fields(Record from) { READ(target), READ(source); }
 };
 
 struct Launch {
   int64_t function, grid, threads, shared, attributes, attribute_count;
   Ints tail;  // the parameters after the pointers and scalars
-  auto fields() {
-    return std::tie(function, grid, threads, shared, attributes, attribute_count, tail);
+  void fields(Record from) {
+    READ(function), READ(grid), READ(threads), READ(shared);
+    READ(attributes), READ(attribute_count), READ(tail);
   }
 };
 
@@ -56,41 +74,38 @@ struct Derivative {
   Ints inputs, saved, scalars;
   std::vector<IValue> constants;
   std::vector<Copy> copies;
-  auto fields() { return std::tie(op, inputs, saved, scalars, constants, copies); }
+  void fields(Record from) {
+    READ(op), READ(inputs), READ(saved), READ(scalars), READ(constants), READ(copies);
+  }
 };
 
 struct Plan {
-  bool declined = false;
+  bool declined = false, bumps_versions;
   int64_t counter;
-  IValue relayout;
+  int64_t context;  // CUDA's primary context, or 0 if Python does the launches
+  IValue relayout, python_launches;
   std::vector<Allocation> allocations;
-  std::vector<Copy> copies_in;
-  Ints pointers, scalars;
-  int64_t context;  // CUDA's, for direct launches; 0 where Python launches
   std::vector<Launch> direct_launches;
-  IValue python_launches;
-  std::vector<Copy> copies_out, last_copies;
-  Ints mutated;
-  bool bumps_versions;
-  Ints results;
-  std::vector<Derivative> derivative;
-  auto fields() {
-    return std::tie(counter, relayout, allocations, copies_in, pointers, scalars, context,
-                    direct_launches, python_launches, copies_out, last_copies, mutated,
-                    bumps_versions, results, derivative);
+  std::vector<Copy> copies_in, copies_out, last_copies;
+  Ints pointers, scalars, mutated, results;
+  std::optional<Derivative> derivative;
+  void fields(Record from) {
+    READ(bumps_versions), READ(counter), READ(context), READ(relayout), READ(python_launches);
+    READ(allocations), READ(direct_launches), READ(copies_in), READ(copies_out), READ(last_copies);
+    READ(pointers), READ(scalars), READ(mutated), READ(results), READ(derivative);
   }
 };
 
 struct Redirect {
   IValue target;
   int64_t missing, max_rank;
-  auto fields() { return std::tie(target, missing, max_rank); }
+  void fields(Record from) { READ(target), READ(missing), READ(max_rank); }
 };
 
 struct Route {
   int64_t planner;
-  std::vector<Redirect> redirect;
-  auto fields() { return std::tie(planner, redirect); }
+  std::optional<Redirect> redirect;
+  void fields(Record from) { READ(planner), READ(redirect); }
 };
 
 template <class T>
@@ -99,11 +114,10 @@ void parse(const IValue& from, T& to) {
     to = from;
   } else if constexpr (std::is_integral_v<T>) {
     to = from.to<T>();
-  } else if constexpr (requires { to.fields(); }) {
-    const auto& items = from.toTupleRef().elements();
-    TORCH_INTERNAL_ASSERT(items.size() == std::tuple_size_v<decltype(to.fields())>);
-    auto item = items.begin();
-    std::apply([&](auto&... field) { (parse(*item++, field), ...); }, to.fields());
+  } else if constexpr (requires { to.fields(Record{from}); }) {
+    to.fields(Record{from});
+  } else if constexpr (requires { to.has_value(); }) {
+    if (!from.isNone()) parse(from, to.emplace());
   } else {
     for (const auto& item : from.toTupleRef().elements()) parse(item, to.emplace_back());
   }
@@ -186,7 +200,9 @@ bool describe(const IValue& value, Key& key) {
   } else if (value.isString()) {
     const auto& text = value.toStringRef();
     key.push_back(text.size() + 1);
-    key.append(text.begin(), text.end());
+    auto start = key.size();
+    key.resize(start + (text.size() + 7) / 8);
+    text.copy(reinterpret_cast<char*>(key.data() + start), text.size());
   } else if (value.isList()) {
     key.push_back(value.toListRef().size() + 1);
     for (const auto& item : value.toListRef())
@@ -357,13 +373,13 @@ struct NormOps : torch::autograd::Function<NormOps> {
   static constexpr bool is_traceable = true;  // backward is one op, which has a fake kernel
 
   static Tensor attach(const Plan& plan, const Values& values) {
-    for (auto [target, source] : plan.derivative[0].copies)
+    for (auto [target, source] : plan.derivative->copies)
       if (needs_grad(values, source))
         torch::autograd::impl::set_gradient_edge(
             values[target].toTensor(),
             torch::autograd::impl::gradient_edge(values[source].toTensor()));
     c10::SmallVector<Tensor, 8> inputs;
-    for (auto slot : plan.derivative[0].inputs)
+    for (auto slot : plan.derivative->inputs)
       if (needs_grad(values, slot)) inputs.push_back(values[slot].toTensor());
     return apply(at::TensorList(inputs), Call{plan, values});
   }
@@ -374,16 +390,18 @@ struct NormOps : torch::autograd::Function<NormOps> {
   }
 
   static Tensor forward(AutogradContext* ctx, at::TensorList, Call call) {
-    const auto& derivative = call.plan.derivative[0];
+    const auto& derivative = *call.plan.derivative;
     variable_list saved;
     for (auto slot : derivative.saved) saved.push_back(tensor_at(call.values, slot));
     ctx->save_for_backward(std::move(saved));
     std::vector<IValue> rest;
-    rest.reserve(derivative.scalars.size() + derivative.constants.size() + 8);
+    rest.reserve(derivative.scalars.size() + derivative.constants.size() + 2);
     rest.push_back(derivative.op);
     for (auto slot : derivative.scalars) rest.emplace_back(scalar_at(call.values, slot));
     rest.insert(rest.end(), derivative.constants.begin(), derivative.constants.end());
-    for (auto slot : derivative.inputs) rest.emplace_back(needs_grad(call.values, slot));
+    int64_t wanted = 0, bit = 0;
+    for (auto slot : derivative.inputs) wanted |= int64_t(needs_grad(call.values, slot)) << bit++;
+    rest.emplace_back(wanted);
     ctx->saved_data["call"] = tuple_of(std::move(rest));
     return call.values[call.plan.results[0]].toTensor();
   }
@@ -398,9 +416,8 @@ struct NormOps : torch::autograd::Function<NormOps> {
     stack.insert(stack.end(), rest.begin() + 1, rest.end());
     find_op(rest[0].toStringRef()).callBoxed(stack);
     variable_list results;
-    auto wanted = rest.end() - stack.size();
-    for (auto& result : stack)
-      if (wanted++->toBool()) results.push_back(std::move(result).toTensor());
+    for (size_t bit = 0; bit < stack.size(); ++bit)
+      if (rest.back().toInt() >> bit & 1) results.push_back(std::move(stack[bit]).toTensor());
     results.emplace_back();  // for the Call
     return results;
   }
@@ -412,7 +429,7 @@ class Kernel : public c10::OperatorKernel {
  public:
   Kernel(c10::SafeKernelFunction python, const IValue& route) : python_(std::move(python)) {
     parse(route, route_);
-    for (const auto& each : route_.redirect) target_ = find_op(each.target.toStringRef());
+    if (route_.redirect) target_ = find_op(route_.redirect->target.toStringRef());
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -425,7 +442,7 @@ class Kernel : public c10::OperatorKernel {
  private:
   bool redirect(Stack& stack, size_t arguments) const {
     auto& input = stack[stack.size() - arguments].toTensor();
-    auto [_, missing, max_rank] = route_.redirect[0];
+    auto [_, missing, max_rank] = *route_.redirect;
     if (input.dim() > max_rank) return false;
     if (has_stray_stride(input)) input = input.flatten().view(input.sizes());
     auto device = input.device();
@@ -449,7 +466,7 @@ class Kernel : public c10::OperatorKernel {
       key.push_back(context_id(device));
     auto plan = observed ? nullptr : cache.find(key);
     if (!plan) plan = cache.insert(key, ask_python(args, records));
-    if (plan->declined || (records && plan->derivative.empty())) return false;
+    if (plan->declined || (records && !plan->derivative)) return false;
 
     Values values(args.begin(), args.end());
     if (!plan->relayout.isNone())

@@ -1,6 +1,5 @@
 """The Python executor: make a spec's plan, compile it, and replay it."""
 
-import dataclasses
 import importlib
 import itertools
 import logging
@@ -13,6 +12,7 @@ from torch import Tensor
 from .. import _compat, _stats
 from .._planner.choice import Choice
 from .._planner.plan import plan
+from .._planner.problem import Hardware
 from .._planner.spec import ABSENT, Spec
 from . import autograd, device
 
@@ -23,15 +23,16 @@ class CompiledPlan:
     """Everything is decided here, once, so that a call only allocates and launches."""
 
     def __init__(
-        self, spec: Spec, where: torch.device, arguments: int, choice: Choice | None = None
-    ) -> None:
+        self, spec: Spec, where: torch.device, arguments: int, choice: Choice | None = None,
+        hardware: Hardware | None = None,
+    ) -> None:  # fmt: skip
         launcher = importlib.import_module("normops._runtime.launcher")  # which imports Triton
-        hardware = launcher.hardware_here(where)
+        hardware = hardware or launcher.hardware_here(where)
         try:
             self.plan = plan(spec, hardware, arguments, choice)
             self.launch = launcher.launcher_for(self.plan, where)
         except launcher.NoDirectLaunch:
-            self.plan = plan(spec, dataclasses.replace(hardware, cluster=1), arguments, choice)
+            self.plan = plan(spec, hardware.with_clusters(1), arguments, choice)
             self.launch = launcher.launcher_for(self.plan, where)
         self.spec, self.empty = spec, device.allocator(where)
         self.gpu = where.index if where.type == "cuda" else None
@@ -78,25 +79,16 @@ class CompiledPlan:
             return values[plan.results[0]]
         return tuple([values[slot] for slot in plan.results])
 
-    def as_data(self) -> tuple[Any, ...]:
-        """For `executor.cpp`, in the order of its `Plan`."""
+    def as_data(self) -> dict[str, Any]:
+        """Return the fields of `Plan` in `executor.cpp`."""
         plan, node = self.plan, self.plan.derivative
-        allocations = zip(self.allocations, plan.allocations, strict=True)
-        return (
-            self.counter if plan.launches else ABSENT,
-            plan.relayout,
-            tuple((*allocation, each.zeroed) for allocation, each in allocations),
-            tuple(map(tuple, plan.copies_in)),
-            tuple(self.pointers),
-            plan.scalars,
-            *self.launch.as_data(),
-            tuple(map(tuple, plan.copies_out)),
-            tuple(map(tuple, plan.last_copies)),
-            plan.mutated,
-            plan.bumps_versions,
-            plan.results,
-            ((node.op.name(), *node[1:]),) if node else (),
-        )
+        return plan._asdict() | self.launch.as_data() | {
+            "launches": None,
+            "counter": self.counter if plan.launches else ABSENT,
+            "allocations": [a._replace(dtype=getattr(torch, a.dtype)) for a in plan.allocations],
+            "pointers": self.pointers,
+            "derivative": node and node._replace(op=node.op.name()),
+        }  # fmt: skip
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

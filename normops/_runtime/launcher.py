@@ -9,7 +9,6 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +17,14 @@ from torch import Tensor
 from triton.runtime.errors import PTXASError
 
 from .. import _compat
-from .._kernels.arguments import Config, Sizes, Tensors, kernel_name
+from .._kernels.arguments import Config, Sizes, kernel_name
 from .._kernels.stages import cluster_probe, empty_kernel, normops_kernel
+from .._operands import Tensors
 from .._planner.launches import Launch
 from .._planner.plan import Plan
-from .._planner.problem import VECTOR_BYTES, Hardware
-from .._planner.tiling import WARP, ceil_div
+from .._planner.problem import Hardware
+from .._planner.tiling import ceil_div
+from .._planner.tuning import VECTOR_BYTES, WARP
 from . import driver
 from .device import context_id, hardware_of, launches_directly, made_current
 
@@ -107,7 +108,7 @@ def hardware_here(device: torch.device) -> Hardware:
     if hardware.cluster == 1:
         return hardware
     with _compiling, _in_context(device):
-        return replace(hardware, cluster=_max_cluster(device, context_id(device)))
+        return hardware.with_clusters(_max_cluster(device, context_id(device)))
 
 
 @functools.cache
@@ -217,7 +218,8 @@ class DirectLaunch(NamedTuple):
     grid: int
     threads: int
     shared: int
-    attributes: tuple[int, int]
+    attributes: int  # the address of an array
+    attribute_count: int
     tail: bytes  # the parameters after the pointers and scalars
 
 
@@ -225,14 +227,14 @@ class DirectLauncher:
     description = "direct"
 
     def __init__(self, plan: Plan, kernels: list[Any], functions: list[Any], index: int) -> None:
-        self.index, self.launches = index, []
+        self.index, self.launches = index, list[DirectLaunch]()
         self.head = struct.Struct(f"{sum(map(bool, plan.pointers))}P{len(plan.scalars)}d")
         for launch, kernel, function in zip(plan.launches, kernels, functions, strict=True):
             threads, shared = WARP * kernel.metadata.num_warps, shared_bytes(kernel, launch)
             attributes = driver.attributes(launch.cluster, launch.config.launch.pdl)
             tail = struct.pack(f"{_size_types(launch.sizes)}PP", *launch.sizes, 0, 0)
             self.launches.append(
-                DirectLaunch(function, launch.grid, threads, shared, attributes, tail)
+                DirectLaunch(function, launch.grid, threads, shared, *attributes, tail)
             )
 
     def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
@@ -240,16 +242,13 @@ class DirectLauncher:
         driver.ensure_context(self.index)
         stream = _compat.current_raw_stream(self.index)
         head = self.head.pack(*map(Tensor.data_ptr, tensors), *scalars)
-        for function, grid, threads, shared, attributes, tail in self.launches:
-            driver.launch(function, grid, threads, shared, attributes, stream, head + tail)
+        for *launch, tail in self.launches:
+            driver.launch(*launch, stream, head + tail)  # type: ignore[call-arg, arg-type]
 
-    def as_data(self) -> tuple[Any, ...]:
-        """For `executor.cpp`."""
-        launches = tuple(
-            (*launch[:4], *launch.attributes, tuple(memoryview(launch.tail).cast("q")))
-            for launch in self.launches
-        )
-        return driver.primary_context(self.index), launches, ()
+    def as_data(self) -> dict[str, Any]:
+        launches = [e._replace(tail=tuple(memoryview(e.tail).cast("q"))) for e in self.launches]  # type: ignore[arg-type]
+        context = driver.primary_context(self.index)
+        return {"context": context, "direct_launches": launches, "python_launches": ()}
 
 
 class OrdinaryLauncher:
@@ -267,8 +266,8 @@ class OrdinaryLauncher:
         with made_current(self.device):
             launch_ordinarily(self.launches, tensors, scalars)
 
-    def as_data(self) -> tuple[Any, ...]:
-        return 0, (), self.launches
+    def as_data(self) -> dict[str, Any]:
+        return {"context": 0, "direct_launches": (), "python_launches": self.launches}
 
 
 # C++ holds no Python objects, so it knows a config and its tensors' names by their number here.

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .. import _compat
-from . import gate, native
+from . import gate
+from .native import native
 from .router import Below, Override, Redirect
 
 BACKENDS = {"cuda": "CUDA", "cpu": "CPU"}

@@ -9,8 +9,9 @@ from torch import Tensor
 from .. import _compat, _report, _stats
 from .._planner import layout
 from .._planner.spec import Spec
-from . import cache, gate, native, support
+from . import cache, gate, support
 from .executor import CompiledPlan
+from .native import native
 from .validation import REASONS, Declined
 
 Below = Callable[..., Any]  # takes the key set and the op's arguments
@@ -85,9 +86,9 @@ class Override:
             self._record_plan(found, args, "Python")
         return found(args, records)
 
-    def as_data(self) -> tuple[Any, ...]:
-        """For `executor.cpp`."""
-        return self.number, ()
+    def as_data(self) -> dict[str, Any]:
+        """Return the fields of `Route` in `executor.cpp`."""
+        return {"planner": self.number, "redirect": None}
 
     def _make(self, *described: Any) -> CompiledPlan | Declined:
         device = described[0].device
@@ -100,7 +101,7 @@ class Override:
             return Declined("triton")
         return CompiledPlan(spec, device, len(described), cache.choice)
 
-    def _plan_for_native(self, args: Sequence[Any], records: bool) -> tuple[Any, ...] | None:
+    def _plan_for_native(self, args: Sequence[Any], records: bool) -> dict[str, Any] | None:
         with _compat.no_torch_function():
             found = self.cache.find(args)
             if type(found) is Declined:
@@ -110,7 +111,7 @@ class Override:
             return found.as_data()
 
     def _norm_of(self, args: Sequence[Any]) -> str:
-        return self.norm or args[self.names.index("norm")].partition(".")[0]
+        return self.norm or args[self.names.index("name")]
 
     def _note(self, declined: Declined, args: Sequence[Any]) -> None:
         counted = declined.reason in REASONS
@@ -122,13 +123,14 @@ class Override:
 
     def _record_plan(self, found: CompiledPlan, args: Sequence[Any], executor: str) -> None:
         plan = found.plan
-        copies = len(plan.copies_in) + len(plan.copies_out) + bool(plan.relayout)
+        # The copies of buffers that wait for their update are no change of layout.
+        copies = len(plan.copies_in + plan.copies_out) - len(plan.last_copies) + bool(plan.relayout)
         fused = f" with {name}" if (name := found.spec.norm.activation) else ""
         outcome = f"{plan.schedule}{fused}, {found.launch.description} launch from {executor}"
         self._record(args, outcome, copies, found.spec.spared_by)
 
     def _record(self, args: Sequence[Any], outcome: str, *copies: Any) -> None:
-        x = args[self.names.index("input")]
+        x = args[self.names.index("input" if self.norm else "x")]
         x = args[0] if x is None else x
         _report.record(self._norm_of(args), self.direction, x, outcome, *copies)
 
@@ -162,8 +164,9 @@ class Redirect:
                 results += (Tensor.new_empty(args[0], 0, dtype=torch.uint8),)
             return results
 
-    def as_data(self) -> tuple[Any, ...]:
-        return -1, ((self.target.name(), self.missing, self.max_rank),)
+    def as_data(self) -> dict[str, Any]:
+        fields = {"target": self.target.name(), "missing": self.missing, "max_rank": self.max_rank}
+        return {"planner": -1, "redirect": fields}
 
 
 _compat.hide_from_dynamo(Override.__call__)

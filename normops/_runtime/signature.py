@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._planner import layout
-from .._planner.problem import VECTOR_BYTES
 from .._planner.spec import ABSENT, Signature, Strides
+from .._planner.tuning import VECTOR_BYTES
 
 CHANNELS_LAST = {4: "channels_last", 5: "channels_last_3d"}  # ATen's formats, by rank
 

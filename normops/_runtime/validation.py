@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
+from .._operands import OPERANDS, Dtype, Shape, Tensors, present
 from .._planner.spec import ITEMSIZE, Norm, Signature, accumulation_type
-
-Tensors = tuple[Signature | None, ...]
 
 # The reasons that `stats()` counts, as `explain()` words them.
 REASONS = {
@@ -27,28 +26,35 @@ def require(condition: object) -> None:
         raise Declined("arguments")
 
 
-def validate(
-    norm: Norm,
-    x: Signature,
-    affine: Tensors = (),
-    statistics: Tensors = (None, None),
-    others: Tensors = (),
-) -> None:
-    """`statistics` have a value for each channel, and come together. `others` have any shape."""
-    vectors = [t for t in affine + statistics if t]
-    tensors = [x, *vectors, *filter(None, others)]
+def validate(norm: Norm, tensors: Tensors, vectors: tuple[str, ...] = ()) -> None:
+    """Check each operand against its row of the table. `vectors` names other (C,) tensors."""
+    x, given = tensors.x, present(tensors)
     require(len(x.shape) >= 2 and x.dtype in ITEMSIZE)
-    require(all(t.device == x.device for t in tensors))
+    require(all(each.device == x.device for each in given.values()))
     if 0 in x.shape:
         raise Declined("empty")
-    if any(t.aligned is None and 0 not in t.shape for t in tensors):
+    if any(each.aligned is None and 0 not in each.shape for each in given.values()):
         raise Declined("tensor")
+    samples, channels, *sides = x.shape
+    by_sample = [samples] * (not (norm.pooled or norm.per_position))
+    shapes = {
+        Shape.FULL: [x.shape],
+        Shape.AFFINE: [x.shape[0 if norm.per_sample else 1 : 2]],
+        Shape.CHANNELS: [(channels,)],
+        Shape.BROADCAST: [(rows, channels, *[1] * len(sides)) for rows in (1, *by_sample)],
+    }
     wide = accumulation_type(x.dtype)
-    require(all(t.dtype in ITEMSIZE and accumulation_type(t.dtype) == wide for t in vectors))
-    require(all(t.shape == x.shape[0 if norm.per_sample else 1 : 2] for t in affine if t))
-    require(all(t.shape == x.shape[1:2] for t in statistics if t))
-    require(all(statistics) or not any(statistics))
-    require(norm.groups is None or (norm.groups > 0 and x.shape[1] % norm.groups == 0))
+    dtypes = {
+        Dtype.X_OR_WIDER: [x.dtype, wide],
+        Dtype.SAME_ACCUMULATION: [each for each in ITEMSIZE if accumulation_type(each) == wide],
+        Dtype.ANY: list(ITEMSIZE),
+    }
+    rows = [(name, Shape.CHANNELS, Dtype.SAME_ACCUMULATION) for name in vectors]
+    for name, shape, dtype, *_ in (*OPERANDS, *rows):
+        if name in given:
+            require(given[name].shape in shapes[shape] and given[name].dtype in dtypes[dtype])
+    require(("running_mean" in given) == ("running_var" in given))
+    require(norm.name != "group_norm" or (norm.groups > 0 and channels % norm.groups == 0))
 
 
 def is_like(x: Signature, other: Signature) -> bool:

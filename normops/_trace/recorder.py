@@ -1,10 +1,11 @@
 """Record tensor ops as an FX graph. Fake tensors give each result's shape, strides and dtype."""
 
+import contextlib
 import logging
 import operator
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,14 +16,6 @@ from .guards import Guards
 from .values import LITERALS, SYMBOLIC, Refusal, Traced, is_a, is_same, rebuilt
 
 VARIES = object()  # in a history, a number that has had several values
-
-_faking = threading.local()
-# An op that fails on fake tensors logs its error. The model's own code will raise that error.
-logging.getLogger(_compat.FakeTensor.__module__).addFilter(lambda _: not _is_faking())
-
-
-def _is_faking() -> bool:
-    return getattr(_faking, "active", False)
 
 
 def in_python(function: Callable[..., Any], *args: Any) -> Any:
@@ -131,18 +124,14 @@ class Recorder:
     def _run(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         # The hooks keep fake tensors away from a checkpoint that is open around this call.
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)  # type: ignore[arg-type, return-value]
-        _faking.active = True
-        try:
-            with hooks, self.mode, _compat.watching_ops(self._note_draws):
-                if re.match("interpolate|upsample", name):
-                    return _compat.interpolated(function, args, kwargs)
-                # In eval mode, dropout's Python form copies where the real op returns its input.
-                if not self.symbols or "dropout" in name:
-                    return function(*args, **kwargs)
-                with _compat.python_composites():
-                    return function(*args, **kwargs)
-        finally:
-            _faking.active = False
+        with hooks, self.mode, _compat.watching_ops(self._note_draws), _quietly():
+            if re.match("interpolate|upsample", name):
+                return _compat.interpolated(function, args, kwargs)
+            # In eval mode, dropout's Python form copies where the real op returns its input.
+            if not self.symbols or "dropout" in name:
+                return function(*args, **kwargs)
+            with _compat.python_composites():
+                return function(*args, **kwargs)
 
     def _note_draws(self, op: Any, arguments: dict[str, Any]) -> None:
         if torch.Tag.nondeterministic_seeded in op.tags:
@@ -185,6 +174,17 @@ class Recorder:
                     guards.require(f"{variable}.{method}() == ({expected})")
         for condition in _compat.symbolic_guards(self.mode):
             guards.require(condition)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """An op that fails on fake tensors logs its error. The model's own code will raise that."""
+    logger, thread = logging.getLogger(_compat.FakeTensor.__module__), threading.get_ident()
+    logger.addFilter(is_elsewhere := lambda record: record.thread != thread)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_elsewhere)
 
 
 def _is_symbolic(sizes: Any) -> bool:

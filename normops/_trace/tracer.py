@@ -86,6 +86,8 @@ class Tracer(Operators):
         """Return what stands for a function that is not to be interpreted."""
         if function is _compat.MODULE_CALL:
             return self._call_module
+        if _compat.is_dynamos_tag(function):
+            return lambda *_: None
         if function in library.FUNCTIONS:
             return functools.partial(library.FUNCTIONS[function], self)
         if function in library.TENSOR_FUNCTIONS or function in library.TENSOR_METHODS:

@@ -16,10 +16,12 @@ from ..common import (
     ON_GPU,
     OPS,
     SCHEDULES,
+    crossed,
     enabled,
     groups_for,
     layer,
     needs_gpu,
+    on_schedules,
     randn,
     usage,
 )
@@ -80,9 +82,8 @@ def test_own_backward_has_the_means_low_bits(op, schedule):
         assert_accurate(name, result, exact[name], exact[name], case.scale(name))
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_rounded_saved_mean_is_corrected(schedule):
-    case = Trial("group", (2, 4, 1024), 2, BF16, mean=100.25, choice=SCHEDULES[schedule])
+@on_schedules({"group": Trial("group", (2, 4, 1024), 2, BF16, mean=100.25)}, parameter="case")
+def test_rounded_saved_mean_is_corrected(case):
     tensors = case.inputs(DEVICE)
     dy = tensors["dy"] + 1  # an error in the mean reaches dweight through the sum of dy
     exact = (reference.norm("group", tensors["x"], 2) * dy).sum((0, 2))
@@ -90,32 +91,27 @@ def test_rounded_saved_mean_is_corrected(schedule):
     assert error.abs().max() < 0.01 * exact.abs().max()
 
 
-@pytest.mark.parametrize("op", ["group", "batch"])
-@pytest.mark.parametrize("dtype", [F32, F64])
-@pytest.mark.parametrize("schedule", ["looped", "cluster", "three_stage"])
-def test_native_backward_recovers_the_means_low_bits(op, dtype, schedule):
-    case = trial(
-        op,
-        (2, 4, 600),
-        2,
-        "first",
-        dtype=dtype,
-        mean=1e4,
-        running=False,
-        choice=SCHEDULES[schedule],
-    )
+def large_mean(op, dtype):
+    return trial(op, (2, 4, 600), 2, "first", dtype=dtype, mean=1e4, running=False)
+
+
+@on_schedules(
+    crossed(large_mean, ["group", "batch"], [F32, F64]),
+    ["looped", "cluster", "two_stage", "three_stage"],
+    "case",
+)
+def test_native_backward_recovers_the_means_low_bits(case):
     exact = case.exact_results(case.inputs(DEVICE))
     for name, result in case.check(DEVICE).items():
         assert_accurate(name, result, exact[name], exact[name], case.scale(name))
 
 
-@each_layout
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_fp32_dweight_of_16_bit_input_has_the_means_low_bits(schedule, layout):
-    case = Trial(
-        "batch", (6, 4, 7, 15), dtype=F16, layout=layout, parameter_dtype=F32, mean=1000.0,
-        choice=SCHEDULES[schedule],
-    )  # fmt: skip
+def mixed(layout):
+    return Trial("batch", (6, 4, 7, 15), dtype=F16, layout=layout, parameter_dtype=F32, mean=1000.0)
+
+
+@on_schedules(crossed(mixed, ["first", "last"]), parameter="case")
+def test_fp32_dweight_of_16_bit_input_has_the_means_low_bits(case):
     exact = case.exact_results(case.inputs(DEVICE))["dweight"]
     dweight = case.check(DEVICE)["dweight"]
     assert_accurate("dweight", dweight, exact, exact, case.scale("dweight"))
@@ -239,12 +235,9 @@ def test_optional_parameters(op, layout, parameters):
     trial(op, (2, 4, 3, 4), 2, layout, parameters=parameters).check(DEVICE)
 
 
-@each_op
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_input_that_needs_no_gradient(op, schedule):
-    trial(op, (2, 4, 600), 2, "first", input_gradient=False, choice=SCHEDULES[schedule]).check(
-        DEVICE
-    )
+@on_schedules(crossed(lambda op: trial(op, (2, 4, 600), 2, "first", input_gradient=False), OPS))
+def test_input_that_needs_no_gradient(trial):
+    trial.check(DEVICE)
 
 
 @each_op

@@ -42,7 +42,7 @@ def synchronized(t, sizes, layout):
         ([3, 0], torch.float32, None),
         ([2, 3, 1], torch.float64, "looped"),
         ([4, 0, 2], torch.bfloat16, "three_stage"),
-        ([2, 2], torch.float16, "pipelined"),
+        ([2, 2], torch.float16, "elementwise"),
         ([4, 2], torch.float16, "columns"),
     ],
 )

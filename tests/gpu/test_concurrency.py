@@ -7,19 +7,21 @@ import pytest
 import torch
 
 from normops._planner.choice import Choice
-from normops._planner.tiling import Tile
+from normops._planner.tuning import Tile
 from normops._runtime import cache
 from tools.memory import arrange
 from tools.trial import forced
 
-from ..common import OPS, SCHEDULES, enabled, layer, needs_gpu, randn, usage
+from ..common import HARDWARE, OPS, enabled, layer, needs_gpu, randn, usage
 
 pytestmark = needs_gpu
 
 CHOICES = {
-    name: Choice(name, Tile(4, 2), steps=2, prefetch=2, cluster=8, resident=True)
-    for name in {c.schedule for c in SCHEDULES.values()}
+    name: Choice(name, Tile(4, 2), steps=2, prefetch=2)
+    for name in ("single", "two_stage", "three_stage", "pipelined")
 }
+if HARDWARE.cluster >= 8:
+    CHOICES["cluster"] = Choice("cluster", Tile(4, 2), prefetch=2, cluster=8, resident=True)
 each_schedule = pytest.mark.parametrize("schedule", sorted(CHOICES))
 
 
@@ -106,8 +108,9 @@ def test_beside_a_kernel_that_fills_the_card(schedule):
 @each_schedule
 def test_first_call_inside_graph_capture(op, schedule):
     tracked = {} if op == "group" else {"track_running_stats": True}
-    ours, stock = (layer(op, 6, torch.float64, affine=False, **tracked) for _ in range(2))
-    x, graph = randn(3, 6, 37, 41, dtype=torch.float64), torch.cuda.CUDAGraph()
+    dtype = torch.float32 if schedule == "cluster" else torch.float64  # Its partials are fp32.
+    ours, stock = (layer(op, 6, dtype, affine=False, **tracked) for _ in range(2))
+    x, graph = randn(3, 6, 137, 141, dtype=dtype), torch.cuda.CUDAGraph()
     with enabled(), forced(CHOICES[schedule]), torch.cuda.graph(graph):
         y = ours(x)
     for _ in range(3):

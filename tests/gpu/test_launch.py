@@ -7,9 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import normops
-from normops._planner import resident
 from normops._planner.choice import Choice
-from normops._planner.tiling import Tile
+from normops._planner.tuning import Tile
 from normops._runtime import cache, device, driver
 from tools import reference
 from tools.trial import Trial, assert_accurate
@@ -51,9 +50,11 @@ def test_tiles_stay_in_shared_memory(layout, warps, programs, monkeypatch):
     monkeypatch.setattr(driver, "load", lambda *args: asked.append(args[2]) or load(*args))
     monkeypatch.setattr("normops._runtime.launcher._functions", {})
     side = 16 if layout == "last" else 192  # each job needs more than one tile
+    tile, name = Tile(warps, 4, 64), "cluster" if programs > 1 else "single"
+    choice = Choice(name, tile, prefetch=24 // warps, cluster=programs, resident=True)
     Trial(
         "batch", (8 * programs, 64, 12, side), None, torch.bfloat16, layout, route="functional",
-        activation="relu", residual=layout, choice=resident.choice(Tile(warps, 4, 64), programs),
+        activation="relu", residual=layout, choice=choice,
     ).check("cuda")  # fmt: skip
     assert max(asked) > driver.DEFAULT_SHARED_BYTES
 
@@ -67,7 +68,8 @@ def test_a_cluster_adds_up_a_small_batch(width, samples, programs, layout, route
     monkeypatch.setattr(
         driver, "attributes", lambda *args: clusters.extend(args[:1]) or attributes(*args)
     )
-    choice = Choice("cluster", Tile(2, 1, 32), 1, cluster=programs, spans_batch=True)
+    name = "cluster" if programs > 1 else "single"
+    choice = Choice(name, Tile(2, 1, 32), 1, cluster=programs, spans_batch=samples * programs <= 16)
     shape, dtype = (samples, 4 * width, 45, 8 * programs), torch.float16
     with normops.explain() as report:
         Trial("group", shape, 4, dtype, layout, route=route, mean=100.0, choice=choice).check(

@@ -18,9 +18,9 @@ from triton.backends.compiler import GPUTarget
 from normops._planner import layout
 from normops._planner.plan import plan
 from normops._planner.signs import signs_for
+from normops._planner.spec import Derivative
 from normops._runtime import launcher
 from tools.cases import Case, read
-from tools.sweep import describe
 
 from ..chips import CHIPS
 
@@ -55,6 +55,8 @@ def with_form(spec, form):
         inputs = {"shift": shift._replace(slot=0), "prelu": vector}
         if spec.direction == "forward":
             outputs = {"shift_copy": shift, "bias_copy": vector}
+            copies = ("shift_copy", "shift"), ("bias_copy", "bias")
+            spec = spec._replace(derivative=Derivative(None, (), (), (), (), copies))
     elif form == "bit mask":
         form, mask = "relu", signs_for(spec.norm, x)
         inputs, outputs = {"residual": x}, {"signs": mask}
@@ -68,7 +70,7 @@ def with_form(spec, form):
 
 
 def kernels(case, backward, hardware, form="silu"):
-    spec = with_form(describe(case, backward), form)
+    spec = with_form(case.spec(backward), form)
     planned = plan(spec, hardware, 16)
     for launch, kernel in zip(planned.launches, launcher.compile_plan(planned), strict=True):
         yield launch, kernel, launcher.parameter_types(planned, launch.sizes)
@@ -195,7 +197,7 @@ def main(name, *files):
             config = launch.config
             stage, direction = config.launch.stage, "bwd" if config.math.backward else "fwd"
             print(stage)
-            assert kernel.name == f"normops_{case.norm.partition('.')[0]}_{direction}_{stage}"
+            assert kernel.name == f"normops_{case.norm.name}_{direction}_{stage}"
             assert launcher.shared_bytes(kernel, launch) < hardware.shared_bytes, config
             threads = kernel.metadata.num_warps * hardware.lanes
             assert threads <= 512, config

@@ -1,18 +1,21 @@
 """Every schedule, forced on small tensors, against fp64."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 
 from normops._activations import ACTIVATIONS
 from normops._planner.choice import Choice
-from normops._planner.tiling import Tile
+from normops._planner.limits import Illegal
+from normops._planner.tuning import Tile
 from tools.trial import Trial, assert_accurate
 
-from ..common import DEVICE, OPS, SCHEDULES, groups_for
+from ..common import DEVICE, OPS, SCHEDULES, crossed, groups_for, on_schedules, shared_by
 
 F16, BF16, F64 = torch.float16, torch.bfloat16, torch.float64
+LAYOUTS = "first", "last"
 
 GEOMETRIES = {
     "even groups": Trial("group", (2, 8, 12, 16), 2),
@@ -27,22 +30,26 @@ GEOMETRIES = {
 }
 
 
-@pytest.mark.parametrize("layout", ["first", "last"])
-@pytest.mark.parametrize("geometry", GEOMETRIES)
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_schedule(schedule, geometry, layout):
+def in_layout(geometry, layout):
     route = "keep_layout" if layout == "last" else "default"
-    changes = {"choice": SCHEDULES[schedule], "layout": layout, "route": route}
-    dataclasses.replace(GEOMETRIES[geometry], **changes).check(DEVICE)
+    return dataclasses.replace(GEOMETRIES[geometry], layout=layout, route=route)
 
 
-@pytest.mark.parametrize("layout", ["first", "last"])
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_fusion_on_schedule(schedule, layout):
-    Trial(
+@on_schedules(crossed(in_layout, GEOMETRIES, LAYOUTS))
+def test_schedule(trial):
+    trial.check(DEVICE)
+
+
+def per_sample(layout):
+    return Trial(
         "group", (2, 8, 7, 23), 2, BF16, layout, route="functional", parameters="per_sample",
-        activation="silu", residual=layout, choice=SCHEDULES[schedule],
-    ).check(DEVICE)  # fmt: skip
+        activation="silu", residual=layout,
+    )  # fmt: skip
+
+
+@on_schedules(crossed(per_sample, LAYOUTS))
+def test_fusion_on_schedule(trial):
+    trial.check(DEVICE)
 
 
 FUSIONS = {
@@ -52,48 +59,56 @@ FUSIONS = {
 }
 
 
-@pytest.mark.parametrize("fusion", FUSIONS)
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize(
-    "trial",
-    [
-        Trial("group", (2, 24, 7, 7), 3, BF16),
-        Trial("group", (2, 24, 3, 8), 4, layout="last"),
-        Trial("batch", (5, 4, 6, 10), dtype=F16, parameter_dtype=torch.float32),
-        Trial("batch", (3, 8, 5, 5), layout="last", training=False),
-    ],
-    ids=["straddling", "uneven", "batch", "frozen"],
+GENERAL = {
+    "straddling": Trial("group", (2, 24, 7, 7), 3, BF16),
+    "uneven": Trial("group", (2, 24, 3, 8), 4, layout="last"),
+    "batch": Trial("batch", (5, 4, 6, 10), dtype=F16, parameter_dtype=torch.float32),
+    "frozen": Trial("batch", (3, 8, 5, 5), layout="last", training=False),
+}
+
+
+def fused(trial, fusion):
+    return dataclasses.replace(trial, route="functional", **FUSIONS[fusion]) if fusion else trial
+
+
+@on_schedules(crossed(lambda name, fusion: fused(GENERAL[name], fusion), GENERAL, FUSIONS))
+def test_general_form(trial):
+    trial.check(DEVICE)
+
+
+def joined(shape, fusion, training):
+    return fused(Trial("batch", shape, dtype=F16, layout="last", training=training), fusion)
+
+
+@on_schedules(
+    crossed(joined, [(4, 3, 10, 12), (2, 20, 5, 7)], [None, *FUSIONS], [True, False]),
+    ["columns", "elementwise_columns"],
 )
-def test_general_form(trial, schedule, fusion):
-    changes = {"route": "functional", "choice": SCHEDULES[schedule], **FUSIONS[fusion]}
-    dataclasses.replace(trial, **changes).check(DEVICE)
-
-
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("fusion", [None, *FUSIONS])
-@pytest.mark.parametrize("shape", [(4, 3, 10, 12), (2, 20, 5, 7)])
-def test_joined_rows(shape, fusion, training):
+def test_joined_rows(trial):
     """The first shape's rows join into whole lines. Only two of the second's can join."""
-    changes = {"route": "functional", **FUSIONS[fusion]} if fusion else {}
-    trial = Trial("batch", shape, dtype=F16, layout="last", choice=SCHEDULES["columns"])
-    dataclasses.replace(trial, training=training, **changes).check(DEVICE)
+    trial.check(DEVICE)
 
 
-@pytest.mark.parametrize("fusion", ["shift", "bit mask"])
-@pytest.mark.parametrize("schedule", ["registers", "cluster", "three_stage", "columns"])
-def test_half_vectors(schedule, fusion):
+@on_schedules(
+    crossed(
+        functools.partial(fused, Trial("group", (2, 32, 9, 11), 4, BF16, "last")),
+        ["shift", "bit mask"],
+    ),
+    ["registers", "cluster", "three_stage", "columns"],
+)
+def test_half_vectors(trial):
     """A bit mask needs whole vectors, whatever the tile asks for."""
-    choice = SCHEDULES[schedule]
-    choice = dataclasses.replace(choice, tile=dataclasses.replace(choice.tile, access=8))
-    trial = Trial("group", (2, 32, 9, 11), 4, BF16, "last", route="functional", choice=choice)
-    dataclasses.replace(trial, **FUSIONS[fusion]).check(DEVICE)
+    choice = dataclasses.replace(
+        trial.choice, tile=dataclasses.replace(trial.choice.tile, access=8)
+    )
+    dataclasses.replace(trial, choice=choice).check(DEVICE)
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize(("width", "access"), [(10, 4), (20, 8), (30, 4)])
 def test_a_tile_of_one_uneven_group(width, access, activation):
     tile = Tile(warps=4, vectors=4, line=2 * width, access=access)
-    choice = Choice("cluster", tile, prefetch=2, cluster=2, resident=True, spans_batch=True)
+    choice = shared_by(2, tile, prefetch=2, resident=access == 8, spans_batch=True)
     Trial(
         "group", (2, 4 * width, 15, 21), 4, BF16, "last", route="functional",
         activation=activation, choice=choice,
@@ -102,15 +117,23 @@ def test_a_tile_of_one_uneven_group(width, access, activation):
 
 @pytest.mark.parametrize("plane", [(2, 2), (3, 3), (6, 4)])
 def test_a_tall_tile_of_short_planes(plane):
-    choice = Choice("cluster", Tile(warps=4, vectors=4, line=32, window=128), cluster=3)
+    choice = shared_by(3, Tile(warps=4, vectors=4, line=32, window=128))
     Trial("batch", (300, 5, *plane), dtype=F16, choice=choice).check(DEVICE)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("trial", [Trial("channel", (2, 1, 5, 9)), Trial("group", (9, 4), 4)])
-def test_a_set_of_one_value_has_no_gradient(trial, schedule):
-    trial = dataclasses.replace(trial, route="functional", choice=SCHEDULES[schedule])
+@on_schedules(
+    {
+        "channel": Trial("channel", (2, 1, 2, 3), route="functional"),
+        "group": Trial("group", (9, 4), 4, route="functional"),
+    }
+)
+def test_a_set_of_one_value_has_no_gradient(trial):
     assert not trial.check(DEVICE)["dx"].any()
+
+
+def test_a_choice_that_cannot_run_is_refused():
+    with pytest.raises(Illegal, match="It would need schedule='three_stage'"):
+        Trial("batch", (2, 4, 6), choice=SCHEDULES["short_sets"]).check(DEVICE)
 
 
 def test_a_long_merge_loses_no_bits():
@@ -146,14 +169,13 @@ def test_a_shift_is_not_rounded_to_a_large_frozen_mean():
     assert_shift_is_not_rounded(Trial("batch", (2, 4, 30, 40), training=False, **LARGE_MEAN))
 
 
-@pytest.mark.parametrize("layout", ["first", "last"])
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("op", ["group", "channel"])
-def test_a_shift_is_not_rounded_to_the_mean_of_several_channels(op, schedule, layout):
-    groups = 2 if op == "group" else None
-    trial = Trial(
-        op, (2, 12, 5, 9), groups, layout=layout, choice=SCHEDULES[schedule], **LARGE_MEAN
-    )
+def several_channels(op, layout):
+    shape, groups = ((2, 12, 5, 9), 2) if op == "group" else ((2, 12, 9), None)
+    return Trial(op, shape, groups, layout=layout, **LARGE_MEAN)
+
+
+@on_schedules(crossed(several_channels, ["group", "channel"], LAYOUTS))
+def test_a_shift_is_not_rounded_to_the_mean_of_several_channels(trial):
     assert_shift_is_not_rounded(trial)
 
 
@@ -171,10 +193,11 @@ def test_constant_groups_with_a_shift_that_fp32_cannot_add(schedule):
     assert_shift_is_not_rounded(trial, x=x, shift=shift)
 
 
-@pytest.mark.parametrize("schedule", ["two_stage", "short_sets"])
-@pytest.mark.parametrize("op", ["batch", "instance"])
-def test_constant_channels_with_a_shift_give_the_bias(op, schedule):
-    trial = Trial(op, (2, 12, 5, 9), choice=SCHEDULES[schedule], **LARGE_MEAN)
+@on_schedules(
+    crossed(lambda op: Trial(op, (2, 12, 5, 9), **LARGE_MEAN), ["batch", "instance"]),
+    ["two_stage", "short_sets"],
+)
+def test_constant_channels_with_a_shift_give_the_bias(trial):
     tensors = trial.inputs(DEVICE) | {"x": torch.full(trial.shape, 1000.1, device=DEVICE)}
     y = trial.check(DEVICE, x=tensors["x"])["y"]
     assert torch.equal(y, tensors["bias"][:, None, None].expand_as(y))
@@ -186,17 +209,21 @@ def test_bit_mask_of_other_layouts(layout):
     Trial("group", (2, 8, 4, 8), 2, BF16, layout, dy_layout="offset", **fusion).check(DEVICE)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_rows_and_span_at_once(schedule):
-    trial = Trial("group", (2, 4, 3, 5, 12), 2, layout="video", route="functional")
-    dataclasses.replace(trial, choice=SCHEDULES[schedule]).check(DEVICE)
+@on_schedules({"video": Trial("group", (2, 4, 3, 5, 12), 2, layout="video", route="functional")})
+def test_rows_and_span_at_once(trial):
+    trial.check(DEVICE)
 
 
-@pytest.mark.parametrize("schedule", ["looped", "cluster", "three_stage", "pipelined"])
-@pytest.mark.parametrize(("width", "span"), [(1, 254), (1, 255), (1, 511), (4, 63), (4, 127)])
-def test_odd_span_that_ends_just_short_of_a_tile(schedule, width, span):
+@on_schedules(
+    {
+        f"{width}x{span}": Trial("group", (1, 4, span), 4 // width)
+        for width, span in [(1, 254), (1, 255), (1, 511), (4, 63), (4, 127)]
+    },
+    ["looped", "cluster", "three_stage", "pipelined"],
+)
+def test_odd_span_that_ends_just_short_of_a_tile(trial):
     """Its window needs another tile only where it starts late in a vector."""
-    Trial("group", (1, 4, span), 4 // width, choice=SCHEDULES[schedule]).check(DEVICE)
+    trial.check(DEVICE)
 
 
 @pytest.mark.parametrize("warps", [4, 8])

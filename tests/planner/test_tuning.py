@@ -1,0 +1,46 @@
+"""The planner's preferences are held to the checked-in timings."""
+
+import functools
+import statistics
+from pathlib import Path
+
+import expecttest
+import pytest
+
+from normops._planner.plan import plan
+from normops._planner.tuning import Tuning
+from tools import tuning
+from tools.cases import WORKLOADS, read
+
+from ..chips import CHIPS
+
+FILES = sorted(tuning.TIMINGS.glob("*.json"))
+rows_of = functools.cache(tuning.rows_of)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_the_planner_is_within_5_percent_of_the_best_timed_plan(path):
+    assert tuning.over_best(rows_of(path)) <= 1.05
+
+
+def test_the_timings_support_every_number():
+    """For each number, some other value makes the plans that it changes slower."""
+    worst = dict.fromkeys(vars(Tuning()), 0.0)
+    for path in FILES:
+        for name, by_factor in tuning.effects(rows_of(path)).items():
+            worst[name] = max([worst[name], *map(statistics.geometric_mean, by_factor.values())])
+    assert [name for name, ratio in worst.items() if ratio < 1.01] == []
+
+
+def test_snapshot_of_the_benchmarks_plans():
+    """`EXPECTTEST_ACCEPT=1` writes it anew."""
+    lines = [
+        f"{case.label} {direction}: "
+        + tuning.summary(plan(case.spec(direction == "backward"), CHIPS["sm_90"], 0))
+        for case in read([WORKLOADS])
+        for direction in ("forward", "backward")
+    ]
+    path = Path(__file__).with_name("plans.txt")
+    if expecttest.ACCEPT:
+        path.write_text("\n".join(lines) + "\n")
+    assert lines == path.read_text().splitlines()
