@@ -1,4 +1,8 @@
-"""GroupNorm, BatchNorm and InstanceNorm at the speed of memory, with no change to the model."""
+"""GroupNorm, BatchNorm and InstanceNorm at the speed of memory, with no change to the model.
+
+Throughout the source, *stock* means PyTorch as it behaves without normops. docs/architecture.md
+defines the other terms.
+"""
 
 from . import functional, nn
 from ._aten.switch import disable, disabled, enable, enabled, is_enabled

@@ -15,7 +15,7 @@ from normops._runtime import build
 from normops._runtime.native import native
 
 STEPS = 3
-TOLERANCE = 1e-9  # the comparison is in fp64, where training amplifies only rounding error
+TOLERANCE = 1e-9  # The comparison is in fp64, where training amplifies only rounding error.
 
 
 def network(width: int) -> nn.Module:
@@ -25,7 +25,7 @@ def network(width: int) -> nn.Module:
 
 
 def train(model: nn.Module, batch: torch.Tensor, steps: int) -> torch.Tensor:
-    """Returns the last loss and the model's state, as one vector."""
+    """Return the last loss and the model's state, as one vector."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(steps):
         optimizer.zero_grad()
@@ -36,7 +36,7 @@ def train(model: nn.Module, batch: torch.Tensor, steps: int) -> torch.Tensor:
 
 
 def speed_up() -> float:
-    """Of a training step on tensors large enough to keep a GPU busy."""
+    """Measure the speed-up of a training step whose tensors keep a GPU busy."""
     model, batch = network(64).cuda(), torch.randn(16, 64, 256, 256, device="cuda")
     seconds = []
     for scope in (contextlib.nullcontext(), normops.enabled()):
@@ -63,7 +63,7 @@ def describe_installation(device: str) -> None:
 
 
 def describe_launch(device: torch.device) -> None:
-    """Of a layer that the planner gives to clusters, where it can."""
+    """Print how a layer is launched that the planner gives to clusters, where it can."""
     x = torch.randn(1, 1, 2**15, device=device)
     with normops.enabled(device=device), normops.explain() as report:
         nn.functional.group_norm(x, 1)

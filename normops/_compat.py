@@ -89,7 +89,7 @@ def arguments_of(op: Any) -> list[Any]:
 
 
 def has_kernel(op: Any, key: str) -> bool:
-    """One of its own, not a fallback."""
+    """Return whether the op has a kernel of its own at this key. A fallback does not count."""
     return _C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
@@ -98,7 +98,7 @@ def is_callable_at(op: Any, key: str) -> bool:
 
 
 def python_registration(op: Any, key: str) -> set[str]:
-    """`torch.library`'s record of a Python kernel there, if there is one.
+    """Return `torch.library`'s record of a Python kernel at this key, if there is such a kernel.
 
     The records themselves can be lost: a `Library` drops its own again when it is collected.
     """
@@ -110,7 +110,7 @@ def python_registration(op: Any, key: str) -> set[str]:
 
 
 def destroy(library: Any, replaced: Iterable[str] = ()) -> None:
-    """The public way is to wait for garbage collection. It drops the records that we replaced."""
+    """Remove a library's kernels now, and restore the records of the kernels that they replaced."""
     library._destroy()
     library._op_impls.clear()
     torch.library._impls.update(replaced)
@@ -135,12 +135,15 @@ def keys_of(tensor: Tensor) -> int:
 
 
 def is_traced(tensor: Any) -> bool:
-    """Whether it stands for an ordinary tensor while a compiler traces."""
+    """Return whether the value stands for an ordinary tensor in a trace."""
     return type(tensor) in (FakeTensor, FunctionalTensor)
 
 
 def tracing_mode_is_active() -> bool:
-    """PyTorch's own dispatch modes, which record or fake ops. A user's modes only watch them."""
+    """Return whether one of PyTorch's modes records or fakes ops.
+
+    A user's modes only watch them.
+    """
     keys = _C._TorchDispatchModeKey.__members__.values()
     return any(_C._get_dispatch_mode(key) is not None for key in keys)
 
@@ -191,7 +194,7 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-real_storage_id = _C._storage_address  # the same in a third of the time
+real_storage_id = _C._storage_address  # This is quicker, for real tensors.
 
 
 def is_higher_order(target: Any) -> bool:
@@ -199,14 +202,14 @@ def is_higher_order(target: Any) -> bool:
 
 
 def is_pure_op(target: Any) -> bool:
-    """Whether it is a dispatcher op, none of whose overloads is declared to write."""
+    """Return whether the target is a dispatcher op, and no overload declares a write."""
     if isinstance(target, torch._ops.OpOverloadPacket):
         return all(is_pure_op(getattr(target, name)) for name in target.overloads())
     return isinstance(target, torch._ops.OpOverload) and not target._schema.is_mutable
 
 
 def is_transform(target: Any) -> bool:
-    """Whether Dynamo puts it in a graph for torch.func or forward AD."""
+    """Return whether Dynamo puts this target in a graph for torch.func or forward AD."""
     name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
     return "_functorch" in name or "_dual" in name
 
@@ -240,7 +243,7 @@ def before_inductor(prepare: Callable[[Any], None]) -> Iterator[None]:
 
 
 def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any] | None) -> Any:
-    """What `torch.compile`'s default backend does. Importing Inductor takes seconds."""
+    """Do what `torch.compile`'s default backend does. Importing Inductor takes seconds."""
     from torch._inductor import list_mode_options
     from torch._inductor.compile_fx import compile_fx
 
@@ -385,12 +388,12 @@ HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pr
 
 
 def call_override(module: Any) -> Any:
-    """What `module.compile()` sets. Copies and pickles drop it, and Dynamo looks past it."""
+    """Read the slot that `module.compile()` sets. Copies drop it, and Dynamo looks past it."""
     return vars(module).get("_compiled_call_impl")
 
 
 def override_call(module: Any, function: Any) -> None:
-    ignored = getattr(module, "__jit_ignored_attributes__", [])  # or TorchScript fails on its type
+    ignored = getattr(module, "__jit_ignored_attributes__", [])  # TorchScript fails on a Fuser.
     vars(module)["__jit_ignored_attributes__"] = sorted({*ignored, "_compiled_call_impl"})
     vars(module)["_compiled_call_impl"] = function
 
@@ -405,7 +408,7 @@ def calling_module() -> Any:
 
 
 def stock_call(module: Any, args: Any, kwargs: Any) -> Any:
-    """`forward` between the hooks."""
+    """Run the module's hooks and its `forward`."""
     return module._call_impl(*args, **kwargs)
 
 
@@ -430,7 +433,7 @@ def stops_recomputation(error: BaseException) -> bool:
 
 
 def is_being_recorded() -> bool:
-    """By a compiler, an exporter or a transform."""
+    """Return whether a compiler, an exporter or a transform is recording this call."""
     return bool(
         eval_frame.get_eval_frame_callback() is not None
         or torch.compiler.is_compiling()

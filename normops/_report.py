@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 
 class Report:
-    """The distinct calls in an `explain()` block. `print` it."""
+    """A report holds the distinct calls in an `explain()` block. `print` it."""
 
     def __init__(self) -> None:
         self.rows: Counter[Row] = Counter()
@@ -66,7 +66,7 @@ def muted() -> Iterator[None]:
 
 
 def record(*description: Any) -> None:
-    """Takes the arguments of `row`."""
+    """Add a row to the open reports. This takes the arguments of `row`."""
     add([row(*description)])
 
 
@@ -91,7 +91,7 @@ def row(
 def _layout_of(x: torch.Tensor) -> str:
     if x.layout != torch.strided:
         return str(x.layout).removeprefix("torch.")
-    # By unit strides alone, which symbolic sizes show without a guard.
+    # Unit strides decide, because symbolic sizes show those without a guard.
     unit = [isinstance(stride, int) and stride == 1 for stride in torch.Tensor.stride(x)]
     if not unit or unit[-1]:
         return "channels first"

@@ -9,7 +9,7 @@ DIRECTIONS = ("forward", "backward")
 
 @dataclass
 class OpStats:
-    """Host calls of normops' kernels, and calls that stock served instead, by reason."""
+    """These count the host calls of normops' kernels, and by reason the calls that stock served."""
 
     forward: int = 0
     backward: int = 0
@@ -35,7 +35,7 @@ def _collect() -> None:
 
 
 def stats() -> dict[str, OpStats]:
-    """A snapshot of the counters, by op."""
+    """Return a snapshot of the counters, by op."""
     _collect()
     counts = dict(zip(COUNTERS, calls, strict=True))
     return {

@@ -22,7 +22,7 @@ def group_norm(
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.group_norm`, fused. Weight and bias may also be (N, C)."""
+    """Compute `torch.nn.functional.group_norm`, fused. Weight and bias may also be (N, C)."""
     return route.run(
         input, weight, bias, None, None, residual,
         "group_norm", num_groups, True, "centred", 0.0, eps, activation, negative_slope,
@@ -43,7 +43,7 @@ def batch_norm(
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm`, fused."""
+    """Compute `torch.nn.functional.batch_norm`, fused."""
     return route.run(
         input, weight, bias, running_mean, running_var, residual,
         "batch_norm", 0, training, "centred", momentum, eps, activation, negative_slope,
@@ -64,7 +64,7 @@ def instance_norm(
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.instance_norm`, fused. Weight and bias may also be (N, C)."""
+    """Compute `torch.nn.functional.instance_norm`, fused. Weight and bias may also be (N, C)."""
     return route.run(
         input, weight, bias, running_mean, running_var, residual,
         "instance_norm", 0, use_input_stats, "centred", momentum, eps, activation, negative_slope,
@@ -82,7 +82,7 @@ def channel_norm(
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """LayerNorm over dimension 1 at each position, fused. With `rms`, no mean is subtracted."""
+    """Normalize over dimension 1 at each position, fused. With `rms`, no mean is subtracted."""
     return route.run(
         input, weight, bias, None, None, residual,
         "channel_norm", 0, True, "rms" if rms else "centred", 0.0, eps, activation, negative_slope,

@@ -11,7 +11,7 @@ __all__ = ["GroupNorm"]
 
 
 class GroupNorm(torch.nn.GroupNorm):
-    """`torch.nn.GroupNorm` and then `activation`, with stock's arguments and `state_dict`.
+    """This is `torch.nn.GroupNorm` and then `activation`, with stock's arguments and `state_dict`.
 
     The output has the input's layout and dtype, as with `normops.functional.group_norm`.
     """
@@ -24,7 +24,7 @@ class GroupNorm(torch.nn.GroupNorm):
         self.activation, self.negative_slope = activation, float(negative_slope)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"negative_slope": 0.01} | state)  # pickles of 0.1 have none
+        super().__setstate__({"negative_slope": 0.01} | state)  # Pickles of 0.1 have none.
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return functional.group_norm(

@@ -14,6 +14,18 @@ torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 
 
+# These modules test what an executor does with a plan. CI runs them on the Python one too.
+EXECUTOR_TESTS = {
+    "test_cache", "test_contract", "test_executors", "test_explain", "test_functional", "test_main",
+    "test_saved", "test_switch", "test_transforms", "test_launch", "test_memory",
+}  # fmt: skip
+
+
+def pytest_itemcollected(item):
+    if item.path.stem in EXECUTOR_TESTS:
+        item.add_marker("executor")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Dynamo collects garbage after each trace, and would walk all that was imported
 

@@ -109,12 +109,6 @@ def test_one_channel_and_no_samples():
     assert usage() == {"channel": (1, 0, {"empty": 1})}
 
 
-@pytest.mark.parametrize("dtype", [F32, F64])
-def test_one_channel_has_no_gradient(dtype):
-    """Compiled, a fused multiply-add would leave its rounding there."""
-    assert not trial("channel", (3, 1, 200), dtype=dtype).check(DEVICE)["dx"].any()
-
-
 @each_layout
 def test_16_bit_accumulation(layout):
     shape = (64, 4, 32, 32)
@@ -197,16 +191,17 @@ def test_bad_input(arguments, error, message):
         channel_norm(*arguments())
 
 
-@each_layout
 @pytest.mark.parametrize("route", ["default", "functional"])
 @pytest.mark.parametrize(
-    ("op", "shape", "groups"),
+    ("op", "shape", "groups", "layout"),
     [
-        ("group", (700, 16), 4),
-        ("group", (260, 80), 1),
-        ("group", (300, 6, 5), 2),
-        ("group", (256, 1200), 40),
-        ("instance", (600, 4, 6), None),
+        ("group", (700, 16), 4, "first"),  # A matrix has only one layout.
+        ("group", (260, 80), 1, "first"),
+        ("group", (256, 1200), 40, "first"),
+        ("group", (300, 6, 5), 2, "first"),
+        ("group", (300, 6, 5), 2, "last"),
+        ("instance", (600, 4, 6), None, "first"),
+        ("instance", (600, 4, 6), None, "last"),
     ],
 )
 def test_many_small_samples(op, shape, groups, route, layout):

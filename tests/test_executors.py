@@ -106,7 +106,8 @@ def results_of_all():
 @needs_native
 def test_both_give_the_same_bits_and_counts(tmp_path):
     script = (
-        "import sys, torch, tests.test_executors as t; torch.save(t.results_of_all(), sys.argv[1])"
+        "import sys, torch, tests.test_executors as t, tools.interpreter as i; i.tune()\n"
+        "torch.save(t.results_of_all(), sys.argv[1])"
     )
     for native in "01":
         output_of("-c", script, str(tmp_path / native), NORMOPS_NATIVE=native)

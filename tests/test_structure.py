@@ -7,7 +7,10 @@ import re
 
 import pytest
 
+from normops._fused import schemas, spec
 from normops._kernels import arguments
+from normops._operands import OPERANDS, Saved
+from normops._planner.spec import Norm
 
 from .common import ROOT
 
@@ -80,3 +83,22 @@ def test_every_kernel_setting_is_in_tritons_cache_key():
         assert all(field.repr and field.compare for field in fields)
         public = {name for name in vars(config) if not name.startswith("__")}
         assert public <= {field.name for field in fields}
+
+
+def test_no_mocks_and_no_exec():
+    for module, tree in TREES.items():
+        assert not any(name.startswith("unittest") for name in imported_by(module)), module
+        names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        assert not names & {"exec", "eval"}, module
+
+
+def test_the_ops_follow_from_the_table_of_operands():
+    for op in (schemas.fused_norm, schemas.forward):
+        assert op.names[: len(OPERANDS)] == [each.name for each in OPERANDS]
+    # `route.run` passes the rest by position.
+    assert schemas.fused_norm.names[len(OPERANDS) :] == [
+        *arguments.Scalars._fields,
+        *Norm._fields[:-1],
+    ]
+    saved = spec.saved_tensors(Norm("group_norm", activation="silu"), has_signs=False)
+    assert saved == {each.name for each in OPERANDS if each.saved is not Saved.NEVER} | {"mean"}

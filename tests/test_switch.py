@@ -224,3 +224,15 @@ def test_a_failed_probe_names_its_cure(error, cure, monkeypatch):
     monkeypatch.setattr("normops._runtime.launcher.probe", fail)
     monkeypatch.setattr(support, "is_interpreted", lambda: False)
     assert cure in support._device_obstacle(torch.device("cpu"))
+
+
+def test_disable_gives_inductor_its_own_backend_back(monkeypatch):
+    backend = torch._TorchCompileInductorWrapper
+    stock = backend.__call__
+    with enabled():
+        assert backend.__call__ is not stock
+    assert backend.__call__ is stock
+    monkeypatch.setattr(backend, "__call__", stock)
+    with enabled():
+        backend.__call__ = theirs = lambda *args: None
+    assert backend.__call__ is theirs

@@ -108,7 +108,7 @@ def draw(rng: random.Random, most_values: int) -> Trial:
 
 
 def runnable(trial: Trial, device: str) -> Trial:
-    """Take the wishes that cannot be met out of the drawn choice, or else leave it to the planner."""
+    """Drop the drawn choice's wishes that cannot be met, or else leave the call to the planner."""
     if trial.choice is None:
         return trial
     hardware = hardware_of(torch.empty(0, device=device).device)
@@ -119,9 +119,8 @@ def runnable(trial: Trial, device: str) -> Trial:
     for schedule in (drawn.schedule, "elementwise"):
         for count in range(len(names) + 1):
             for dropped in itertools.combinations(names, count):
-                choice = dataclasses.replace(
-                    drawn, schedule=schedule, **dict.fromkeys(dropped, False)
-                )  # type: ignore[arg-type]
+                changes: Any = {"schedule": schedule} | dict.fromkeys(dropped, False)
+                choice = dataclasses.replace(drawn, **changes)
                 if dataclasses.replace(trial, choice=choice).plans(device, hardware):
                     return dataclasses.replace(trial, choice=choice)
     return dataclasses.replace(trial, choice=None)

@@ -28,7 +28,7 @@ SIZES = (
     "prefetch", "min_line", "min_line_channels", "warp_work", "spare_warp_work", "short_span",
     "long_span", "in_flight", "lag_shares", "partials_per_warp", "terms_per_thread", "min_steps",
     "min_steps_any_batch", "jobs_per_sm", "jobs_per_sm_pooled", "tall_steps", "narrow_steps",
-    "short_warps_per_sm", "short_values_per_sm", "set_per_step",
+    "short_warps_per_sm", "short_values_per_sm",
 )  # fmt: skip
 
 
@@ -49,7 +49,7 @@ def summary(planned: Plan) -> str:
 
 
 def neighbours(spec: Spec, hardware: Hardware) -> Iterator[tuple[str, float, Tuning]]:
-    """Scale each number that the spec's plan depends on. Yield its name, the factor and the record."""
+    """Scale each number that the spec's plan depends on. Yield its name, factor and record."""
     tuning, consulted = hardware.tuning, dict[str, Any]()
 
     class Watched:

@@ -33,18 +33,18 @@ aten = torch.ops.aten
 def register(registry: Registry, settings: Settings) -> None:
     registry.leaf(_FORWARD)
     registry.leaf(_backward(settings.keep_layout))
-    # Above autograd too, or cuDNN's backward would be handed a reserve that it did not make.
+    # These also stand above autograd, or cuDNN's backward would get a reserve that it did not make.
     registry.composite(Redirect(aten.cudnn_batch_norm.default, _FORWARD.op, 1, CUDNN_MAX_RANK))
     registry.composite(Redirect(aten.miopen_batch_norm.default, _FORWARD.op, 0, CUDNN_MAX_RANK))
 
 
 def _is_channels_last(x: Signature) -> bool:
-    """As `is_contiguous` says for ATen's two formats."""
+    """Answer as `is_contiguous` does for ATen's two channels-last formats."""
     return len(x.shape) in (4, 5) and layout.has_layout(x, layout.channels_last(x.shape))
 
 
 def has_channels_innermost(x: Signature) -> bool:
-    """Whether stock's CUDA code gives its results channels-last strides."""
+    """Return whether stock's CUDA code gives its results channels-last strides."""
     return x.strides[1] == 1 if layout.is_contiguous(x) else _is_channels_last(x)
 
 

@@ -38,7 +38,7 @@ def register(registry: Registry, settings: Settings) -> None:
 
 
 def is_watched(settings: Settings) -> bool:
-    """Whether `explain()` adds kernels, to see what an option that is off would spare."""
+    """Return whether `explain()` adds kernels, to see what an option that is off would spare."""
     return NAME in settings.ops and not (settings.keep_layout and settings.keep_dtype)
 
 
@@ -62,7 +62,7 @@ def native_group_norm(
     norm = Norm(NAME, group)
     validate(norm, inputs := Tensors(input, weight, bias))
     require(_extents(input) == (N, C, HxW) and _has_stock_types(input, weight, bias))
-    # In stock's dtype, so that either backward can follow.
+    # The statistics have stock's dtype, so that either backward can follow.
     saved = layout.dense((N, group), (weight or bias or input).dtype)
     return Spec(
         norm,

@@ -52,7 +52,7 @@ def disable() -> None:
 
 
 def is_enabled() -> bool:
-    """Whether normops' kernels are registered."""
+    """Return whether normops' kernels are registered."""
     return settings is not None
 
 
@@ -64,14 +64,17 @@ def enabled(
     keep_dtype: bool = False,
     compile: bool = True,
 ) -> "contextlib._GeneratorContextManager[None]":
-    """`enable` for a `with` block or a decorated function. Keep the backward pass inside it."""
+    """Call `enable` for a `with` block or a decorated function.
+
+    Keep the backward pass inside it.
+    """
     return _scope(
         parse(ops, device, keep_layout=keep_layout, keep_dtype=keep_dtype, compile=compile)
     )
 
 
 def disabled() -> "contextlib._GeneratorContextManager[None]":
-    """`disable` for a `with` block or a decorated function."""
+    """Call `disable` for a `with` block or a decorated function."""
     return _scope(None)
 
 

@@ -79,7 +79,7 @@ def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
     )
 
 
-def forward(call: Call) -> tuple[Tensor | None, ...]:
+def forward(call: Call) -> Any:
     with _without_autocast(call.tensors.x):
         return _forward(call)
 

@@ -29,7 +29,7 @@ def norm(
     running_mean: Tensor | None, running_var: Tensor | None, op: str, groups: int,
     activation: str | None, eps: float, negative_slope: float, tracks: bool, dtype: torch.dtype,
 ) -> Any:  # fmt: skip
-    """Return y, mean, rstd and this batch's terms for the running statistics, which may be empty."""
+    """Return y, mean, rstd and the terms for the running statistics, which may be empty."""
     tensors = Tensors(x, weight, bias, running_mean, running_var, residual)
     options = Norm(
         op, groups, source_of(running_mean is None), "centred", activation, name_of(dtype)

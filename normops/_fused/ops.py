@@ -137,11 +137,7 @@ def _backward_with_autograd(*args: Any) -> Any:
     if differentiated or not gate.can_hold_op(args):
         return formula.backward(call)
     # In a graph, an op must not return its own argument or one tensor twice, as a plan does.
-    fields = {
-        each.name: each.gradient for each in DIFFERENTIABLE if each.name in schemas.wanted(call)
-    }
-    if call.norm.activation is None and "residual" in fields:
-        fields["residual"] = "dy"
+    fields = spec.gradient_fields(call)
     owners = [each.gradient for each in DIFFERENTIABLE]
     wanted = sum(1 << owners.index(field) for field in set(fields.values()) - {"dy"})
     with _compat.below_autograd():

@@ -47,13 +47,13 @@ class Op:
 
     def parse(self, args: Sequence[Any]) -> Call:
         named = dict(zip(self.names, args, strict=True))
-        tensors, norm, scalars = (
-            kind(**{name: named.pop(name) for name in kind._fields if name in named})
-            for kind in (Tensors, Norm, Scalars)
-        )
-        return Call(
-            tensors, norm if "per_sample" in self.names else shaped(norm, tensors), scalars, named
-        )
+
+        def record(kind: Any) -> Any:
+            return kind(**{name: named.pop(name) for name in kind._fields if name in named})
+
+        tensors, norm = record(Tensors), record(Norm)
+        norm = norm if "per_sample" in self.names else shaped(norm, tensors)
+        return Call(tensors, norm, record(Scalars), named)
 
     def arguments(self, call: Call) -> list[Any]:
         named = call.tensors._asdict() | call.norm._asdict() | call.scalars._asdict()

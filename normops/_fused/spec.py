@@ -148,6 +148,14 @@ def with_stand_ins(call: Call) -> Call:
     return call._replace(tensors=tensors._replace(x=x, residual=residual))
 
 
+def gradient_fields(call: Call) -> dict[str, Any]:
+    """Map each operand whose gradient is wanted to the field of `Tensors` that will hold it."""
+    wanted = schemas.wanted(call)
+    fields = {each.name: each.gradient for each in DIFFERENTIABLE if each.name in wanted}
+    passes_through = call.norm.activation is None and "residual" in fields
+    return fields | ({"residual": "dy"} if passes_through else {})
+
+
 def gradients(call: Call) -> dict[str, Signature]:
     """Describe each wanted gradient, by its operand's name, for a call with stand-ins."""
     x, wanted, described = call.tensors.x, schemas.wanted(call), {}
@@ -180,9 +188,7 @@ def backward(*args: Any) -> Spec:
     described = gradients(
         call._replace(tensors=inputs._replace(x=x._replace(strides=preserved(x))))
     )
-    returns = {each.name: each.gradient for each in DIFFERENTIABLE if each.name in described}
-    if norm.activation is None and "residual" in returns:
-        returns["residual"] = "dy"
+    returns = gradient_fields(call)
     return Spec(
         norm,
         "backward",

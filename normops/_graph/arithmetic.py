@@ -23,13 +23,13 @@ from . import strides
 from .effects import Effects, name_of, value
 from .patterns import Match, Table, read
 
-X, MEAN, SQUARE = sympy.symbols("x mean square")  # the last is the mean of x²
+X, MEAN, SQUARE = sympy.symbols("x mean square")  # The last is the mean of x².
 VARIANCES: dict[Any, Form] = {SQUARE - MEAN**2: "centred", SQUARE: "rms"}
-MAX_OPS = 24  # the longest spelling has half as many
+MAX_OPS = 24  # The longest spelling has half as many.
 
 
 class Unknown(Exception):
-    """An op is no part of a norm."""
+    """This op cannot be part of a norm."""
 
 
 class Term(NamedTuple):
@@ -57,7 +57,7 @@ class Reader:
         self.meanings: dict[Any, Node | Root] = {}  # of the symbols
 
     def follow(self) -> None:
-        """In the graph's order, so that a node's arguments come before it."""
+        """Evaluate x's users in the graph's order, so that a node's arguments come before it."""
         queue = sorted((self.effects.position[user], user) for user in self.x.users)
         while queue and len(self.terms) < MAX_OPS:
             _, node = heapq.heappop(queue)
@@ -116,7 +116,7 @@ class Reader:
         return strides.are_equal(sizes, [self.channels])
 
     def _spell(self, node: Node) -> Any:
-        """A vector in terms of those that it is made of."""
+        """Express a vector in terms of the vectors that it is made of."""
         if _is_reshape(node):
             source: Any = node.args[0]
             if self.effects.is_reliable(source) and self._is_vector(source):
@@ -158,7 +158,7 @@ class Reader:
         return result
 
     def _is_root(self, polynomial: Any) -> bool:
-        """Whether it is made of numbers and roots alone, and so cannot be zero."""
+        """Return whether the polynomial has only numbers and roots, and so cannot be zero."""
         meanings = map(self.meanings.get, polynomial.free_symbols)
         return polynomial != 0 and all(isinstance(each, Root) for each in meanings)
 
@@ -179,7 +179,7 @@ class Reader:
         if type(exponent) not in (int, float) or exponent not in (2, -1, 0.5, -0.5):
             raise Unknown
         if abs(exponent) == 0.5:
-            if not dims:  # a running variance and its eps
+            if not dims:  # The input is a running variance plus eps.
                 polynomial = (self._evaluate(input) or Term(polynomial, ())).polynomial
             return Term(self._rstd(polynomial) ** int(-2 * exponent), dims)
         if exponent == 2:
@@ -242,7 +242,7 @@ class Reader:
         return biased and keepdim is True and Term(self._variance(polynomial), dims)
 
     def getitem(self, pair: Any, index: Any) -> Any:
-        """Of `var_mean`, which has no polynomial of its own."""
+        """Read one result of `var_mean`, which has no polynomial of its own."""
         if not (isinstance(pair, Node) and pair.target is torch.var_mean and index in (0, 1)):
             raise Unknown
         variance = read({pair.target: self.var}, pair)
@@ -295,7 +295,7 @@ class Reader:
         return self.permute(input, order)
 
     def convert(self, input: Any, *_: Any, **__: Any) -> Term:
-        """To another dtype or layout."""
+        """A change of dtype or layout leaves the polynomial as it is."""
         return self._operand(input)
 
 
@@ -337,7 +337,7 @@ def _is_reshape(node: Node) -> bool:
 
 
 def norms(effects: Effects) -> Iterator[Match]:
-    """Of those that overlap, the one that starts first."""
+    """Yield the norms that are written out. Of two that overlap, the earlier one wins."""
     inside: set[Node] = set()  # of the norms so far
     results: set[Node] = set()
     for x in effects.position:
@@ -361,9 +361,12 @@ def _has_channels(x: Tensor) -> bool:
 
 
 def _feeds_linear_layers(last: Node, dims: tuple[int, ...]) -> bool:
-    """As in ConvNeXt, where they are 1x1 convolutions, and the permute back comes after them."""
+    """Return whether only linear layers read the permuted result.
+
+    ConvNeXt's are 1x1 convolutions.
+    """
     return (
-        len(dims) > 3  # a sequence's norm is a transformer's
+        len(dims) > 3  # A sequence's norm is a transformer's.
         and dims == (0, *range(2, len(dims)), 1)
         and {user.target for user in last.users} == {F.linear}
     )
@@ -409,7 +412,7 @@ def _match(reader: Reader, last: Node) -> Match | None:
 
 
 def _between(reader: Reader, last: Node, tensors: Tensors) -> list[Node]:
-    """The nodes that compute `last` from the norm's tensors, in the graph's order."""
+    """Return the nodes that compute `last` from the norm's tensors, in the graph's order."""
     found, pending = set(), [last]
     while pending:
         for node in pending.pop().all_input_nodes:

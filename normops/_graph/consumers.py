@@ -65,7 +65,7 @@ def _makes_a_tensor(node: Node, effects: Effects) -> bool:
 def narrowed(
     matches: list[Match], effects: Effects, keep_dtype: bool
 ) -> tuple[dict[Node, torch.dtype], Restorations]:
-    """The nodes that have 16 bits where stock's have 32.
+    """Find the nodes that will have 16 bits where stock's have 32.
 
     Without `keep_dtype`, those are the norms whose result autocast rounds for every consumer.
     """
@@ -90,7 +90,7 @@ def narrowed(
         if dtype not in (torch.float16, torch.bfloat16) or value(node).dtype != torch.float32:
             continue
         if not found and dtypes.keys().isdisjoint(node.all_input_nodes):
-            continue  # it is autocast that widens it
+            continue  # Autocast widens this node, and no norm does.
         rounding = [rounds(user, dtype) for user in users]
         streams = any(rounding) or any(user in by_node or user.target in STREAM for user in users)
         # A tensor that is written to must stay one tensor for all its consumers.
@@ -111,7 +111,7 @@ def narrowed(
 
 
 def _takes_over(node: Node, effects: Effects) -> bool:
-    """Whether it works in place on a new tensor that nothing else sees, as `y += x` often does."""
+    """Return whether the node writes to a new tensor that nothing else sees, as `y += x` may."""
     while effects.is_reliable(node) and node.args and isinstance(first := node.args[0], Node):
         if consumers(first) != [node] or storages([first]) != storages([node]):
             break
@@ -122,7 +122,7 @@ def _takes_over(node: Node, effects: Effects) -> bool:
 
 
 def can_deviate(node: Node, effects: Effects) -> bool:
-    """Whether its strides can be restored afterwards."""
+    """Return whether the node may get other strides than stock's, to be restored afterwards."""
     return (
         node.target in LAYOUT_BLIND
         and _is_batched(node)
@@ -151,7 +151,7 @@ def _is_huge(node: Node) -> bool:
 
 
 def relayouts(matches: list[Match], effects: Effects, turned: Iterable[Node] = ()) -> Restorations:
-    """The nodes whose strides may differ from stock's, given the convolutions that are `turned`."""
+    """Find the nodes whose strides may differ from stock's, once the convolutions are `turned`."""
     by_node, deviating, reached = match_of_node(matches), Restorations(), set(turned)
     for node in effects.position:
         found = by_node.get(node)

@@ -12,7 +12,8 @@ from .consumers import Restorations, can_deviate, match_of_node, relayouts
 from .effects import Effects, value
 from .patterns import CONVOLUTIONS, UNGROUPED_CONVOLUTIONS, Match, Table, read
 
-# Each spares two of cuDNN's transposes. A copy into channels last and one back take as long as six.
+# cuDNN transposes a channels-first convolution's input and output. A channels-last one avoids
+# both. A copy into channels last and one back take as long as six such transposes.
 CONVOLUTIONS_PER_COPY = 3
 # Each gives whether stock's kernel is made for channels first, and so costs as much as a copy.
 CHANNELS_FIRST_KERNELS: Table = {
@@ -30,7 +31,10 @@ class Layouts(NamedTuple):
 
 
 def layouts(matches: list[Match], effects: Effects) -> Layouts:
-    """All of them turn or none, or the copies would only move. Inductor turns 2D ones by itself."""
+    """Turn all convolutions or none, or the copies would only move.
+
+    Inductor turns 2D ones itself.
+    """
     ranks = (4, 5) if matches[0].eager else (5,)
     weights = {
         conv: read(UNGROUPED_CONVOLUTIONS, conv)
@@ -58,7 +62,7 @@ def layouts(matches: list[Match], effects: Effects) -> Layouts:
 
 
 def _is_weight(source: Node, user: Node) -> bool:
-    """Whether it is the weight of a convolution that stock runs in channels first."""
+    """Return whether `source` is the weight of a convolution that stock runs in channels first."""
     weight, _ = read(CONVOLUTIONS, user) or (None, None)
     return source is weight and strides.format_of(value(user)) == torch.contiguous_format
 
@@ -77,11 +81,11 @@ def _gains_from_channels_last(conv: Node, weight: Node) -> bool:
 def _entries(
     matches: list[Match], effects: Effects, turned: Restorations
 ) -> list[tuple[Node, Node]]:
-    """A caller may `view` what `autograd.grad` returns, as a gradient penalty does."""
+    """Find the tensors whose gradients must stay contiguous, because a caller may `view` them."""
     by_node = match_of_node(matches)
 
     def sources(user: Node) -> list[Node]:
-        found = by_node.get(user)  # which gives x's gradient x's layout
+        found = by_node.get(user)  # A fused norm gives x's gradient x's layout.
         return list(filter(None, [found.tensors.residual])) if found else user.all_input_nodes
 
     return [

@@ -31,7 +31,10 @@ OPAQUE = {"requires_grad_", "retain_grad", "register_hook", "backward", "setattr
 
 
 def value(node: Any) -> Any:
-    """A node's fake result, as it is at the end of the graph. Anything else is its own value."""
+    """Return a node's fake result, as it is at the end of the graph.
+
+    A constant is its own value.
+    """
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
@@ -94,7 +97,7 @@ def _changes_metadata(name: str) -> bool:
 
 
 def _writes(node: Node) -> tuple[list[Node], bool]:
-    """The arguments that it may write to, and whether it may change their shapes or strides too."""
+    """Return the arguments that the node may write to, and whether it may reshape them too."""
     if not _is_op(node):
         return [], False
     if _compat.is_higher_order(node.target):
@@ -109,13 +112,13 @@ def _writes(node: Node) -> tuple[list[Node], bool]:
     if name_of(node) in HIDDEN_WRITERS and inspect.isfunction(node.target):
         names = ("weight",) if "embedding" in name_of(node) else ("running_mean", "running_var")
         return nodes_in([_arguments(node).get(name) for name in names]), False
-    if name_of(node) in HIDDEN_WRITERS:  # the builtins have the buffers in fourth and fifth place
+    if name_of(node) in HIDDEN_WRITERS:  # The builtins have the buffers in fourth and fifth place.
         return nodes_in([node.args[3:5], node.kwargs]), False
     return [], False
 
 
 def may_switch_state(node: Node) -> bool:
-    """Such as grad mode, autocast or the stream."""
+    """Return whether the node may switch state such as grad mode, autocast or the stream."""
     if not _is_op(node) or isinstance(value(node), Tensor):
         return False
     queries = node.op == "call_method" and isinstance(value(node.args[0]), Tensor)
@@ -125,12 +128,15 @@ def may_switch_state(node: Node) -> bool:
 
 
 class Effects:
-    """Of a graph as it stands. Positions and answers do not follow later changes to it."""
+    """The effects of a graph as it stands now.
+
+    The answers do not follow later changes to the graph.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
         self._nodes = list(graph.nodes)
         self.position = {node: index for index, node in enumerate(graph.nodes)}
-        self.region: dict[Node, int] = {}  # nodes in one region run in the same global state
+        self.region: dict[Node, int] = {}  # Nodes in one region run in the same global state.
         self._writers: dict[int, list[Node]] = defaultdict(list)
         self._users: dict[int, list[Node]] = defaultdict(list)
         self._reshaped: set[int] = set()
@@ -149,22 +155,22 @@ class Effects:
                 self._outside |= storages([node, *node.all_input_nodes])
 
     def is_reliable(self, node: Node) -> bool:
-        """Whether its fake value shows the shape and strides that it has when it is made."""
+        """Return whether the node's fake value still has its first shape and strides."""
         return _is_ordinary(value(node)) and not storages([node]) & self._reshaped
 
     def is_exposed(self, node: Node) -> bool:
-        """Whether the graph's caller can reach its memory."""
+        """Return whether the graph's caller can reach the node's memory."""
         return bool(storages([node]) & self._outside)
 
     def between(self, first: Node, last: Node) -> list[Node]:
         return self._nodes[self.position[first] + 1 : self.position[last]]
 
     def is_visible(self, node: Node) -> bool:
-        """Whether it changes something that the graph's caller can see."""
+        """Return whether the node changes something that the graph's caller can see."""
         return node.target is in_python or bool(storages(_writes(node)[0]) & self._outside)
 
     def is_changed(self, node: Node) -> bool:
-        """Whether any node of the graph may write to its memory."""
+        """Return whether any node of the graph may write to this node's memory."""
         return any(self._writers[storage] for storage in storages([node]))
 
     def is_written(self, nodes: Iterable[Any], after: Node, before: Node | None = None) -> bool:

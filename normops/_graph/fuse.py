@@ -19,7 +19,7 @@ from .._fused import route
 
 Model = TypeVar("Model", bound=nn.Module)
 
-MAX_TRACES = 16  # training or not, with gradients or not, and a few kinds of size for each
+MAX_TRACES = 16  # This allows a few kinds of size for each training mode and grad mode.
 NORMS = (
     nn.GroupNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm,
     nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d,
@@ -53,16 +53,16 @@ def _may_have_norms(module: nn.Module) -> bool:
 
 
 class Fuser:
-    """Stands in for a module's `__call__`."""
+    """A Fuser stands in for one module's `__call__`."""
 
     def __init__(self, module: nn.Module, keep_dtype: bool) -> None:
         self.module: Any = weakref.ref(module)
         self.keep_dtype = keep_dtype
         self.history: dict[str, Any] = {}  # the sizes and integers that its traces have seen
         self.traces: list[Any] = []
-        self.verdict: str | None = None  # why it traces no more; empty if it has nothing to fuse
+        self.verdict: str | None = None  # why tracing has ended; empty if there are no norms
         self.rows: list[_report.Row] = []  # of the norms in a graph that has nothing to fuse
-        self.was_fused: bool | None = None  # its last call with gradients, outside backward
+        self.was_fused: bool | None = None  # whether the last call with gradients was fused
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a stock module."""
@@ -122,7 +122,7 @@ class Fuser:
         return module.forward(*args, **kwargs)
 
     def _obstacle(self, module: nn.Module, args: Any, kwargs: Any) -> str | None:
-        """Why this call is not traced, though another may be."""
+        """Return why this call is not traced, though a later call may be."""
         tensors = _tensors_in(args, kwargs)
         if not any(map(route.serves, tensors)):
             return ""
@@ -158,7 +158,10 @@ class Fuser:
         return self._outcome(trace, result, module, args, kwargs)
 
     def _retire(self, module: nn.Module, rows: list[_report.Row]) -> None:
-        """It has nothing to fuse, so nor have its parts, unless this call has passed a norm by."""
+        """Mark this module as having no norms.
+
+        Mark its children too, except those with a norm that this call did not reach.
+        """
         self.verdict, self.rows = "", rows
         for part in module.modules():
             fuser = _compat.call_override(part)

@@ -56,7 +56,7 @@ def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
     if not all(isinstance(each, Node) and effects.is_reliable(each) for each in [node, *inputs]):
         raise Skipped("one of its tensors is a subclass, or may change shape in place")
     fakes = Tensors(*map(value, found.tensors))
-    if found.spelling:  # its vectors are shaped to broadcast
+    if found.spelling:  # Its vectors are shaped to broadcast.
         fakes = Tensors(fakes.x, *(t if t is None else t.reshape(-1) for t in fakes[1:]))
     norm = found.norm._replace(dtype=signature.name_of(value(node).dtype))
     if found.eps <= 0 or not ops.kernels_take(schemas.Call(fakes, norm, found.scalars)):
@@ -81,7 +81,7 @@ def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
 
 
 def _keeps_order(found: Match, effects: Effects) -> bool:
-    """Whether an interrupted call leaves the same changes behind as it does in stock.
+    """Return whether an interrupted call leaves the same changes behind as it does in stock.
 
     The fused op runs at the place of its last node. An error can come before that. So can the end
     of a checkpoint's second pass, which stops at the last op that saves a tensor.
@@ -106,12 +106,12 @@ def _keeps_order(found: Match, effects: Effects) -> bool:
 
 
 def _takes_samples(found: Match) -> bool:
-    """Whether its vectors may differ by sample."""
+    """Return whether the norm's vectors may differ by sample."""
     return not (found.norm.pooled or found.norm.per_position)
 
 
 def _is_operand(node: Any, x: Node, effects: Effects) -> bool:
-    """Whether a kernel can read it beside x."""
+    """Return whether a kernel can read this node's tensor beside x."""
     if not (isinstance(node, Node) and effects.is_reliable(node)):
         return False
     fakes = value(node), value(x)
@@ -121,7 +121,7 @@ def _is_operand(node: Any, x: Node, effects: Effects) -> bool:
 
 
 def _is_vector(node: Any, found: Match, effects: Effects) -> bool:
-    """Whether it broadcasts to x with a value for each channel, or each sample's channels."""
+    """Return whether the node has a value for each channel of x, or for each sample's channels."""
     if not _is_operand(node, found.tensors.x, effects):
         return False
     samples, channels, *sides = value(found.tensors.x).shape
@@ -139,7 +139,7 @@ def _keeps_dtype(node: Node, found: Match) -> bool:
 
 
 def _is_absorbable(node: Node, found: Match, effects: Effects) -> bool:
-    """Whether nothing but the norm sees this node's result, which is its x."""
+    """Return whether this node, which is the norm's x, has no other reader."""
     first, reads = found.nodes[0], list(found.operands.values())
     return (
         set(consumers(node)) <= {*found.inner, first}
@@ -149,7 +149,7 @@ def _is_absorbable(node: Node, found: Match, effects: Effects) -> bool:
 
 
 def _can_wait(operand: Any, reader: Node, found: Match, effects: Effects) -> bool:
-    """Whether it keeps the value that `reader` saw until the fused op and its backward read it."""
+    """Return whether the operand keeps its value from `reader` until the fused op's last read."""
     last = found.nodes[-1]
     return not effects.is_written([operand], reader, None if value(last).requires_grad else last)
 
@@ -175,7 +175,10 @@ def _with_shift(found: Match, effects: Effects, taken: set[Node]) -> Match | Non
 
 
 def _with_conv_bias(found: Match, effects: Effects) -> Match | None:
-    """cuDNN leaves a bias to a pass of its own."""
+    """Take over the bias of the convolution that makes x.
+
+    cuDNN would add it in a pass of its own.
+    """
     conv = found.tensors.x
     weight, bias = read(CONVOLUTIONS, conv) or (None, None)
     if not (_is_operand(bias, conv, effects) and _is_absorbable(conv, found, effects)):
@@ -228,14 +231,14 @@ def _is_in_place(node: Node) -> bool:
 
 
 def _other_operand(table: Table, last: Node, user: Node) -> Node | None:
-    """Of a binary op that does not write to it."""
+    """Return the other operand of a binary op on `last`, unless the op writes to that operand."""
     first, second = read(table, user) or (last, last)
     other = second if first is last else None if _is_in_place(user) else first
     return other if isinstance(other, Node) and other is not last else None
 
 
 def _with_vector(found: Match, name: str, vector: Node, effects: Effects) -> Match | None:
-    """It is folded into the weight and the bias of each sample."""
+    """Absorb a scale or an offset, which is folded into each sample's weight and bias."""
     node, tensors = found.nodes[-1], found.tensors
     if found.offset or tensors.residual or not _takes_samples(found):
         return None
@@ -294,15 +297,17 @@ def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> M
 
 
 def _ends_in_a_mean(found: Match) -> bool:
-    """A mean's gradient is channels first, and y may be channels last. Ours would copy it and still
-    hold y, where stock has freed y. In a ResNet that is the step's peak of memory.
+    """Return whether only means read y in training.
+
+    Their gradient is channels first, so our backward would copy it while it still holds y. In a
+    ResNet, that would be the step's peak of memory.
     """
     last = found.nodes[-1]
     return value(last).requires_grad and all(user.target in MEANS for user in consumers(last))
 
 
 def _can_recompute(found: Match, effects: Effects) -> bool:
-    """Backward recomputes the activation's input, from tensors that stock does not save."""
+    """Return whether backward will find the parts of the activation's input unchanged."""
     node, tensors = found.nodes[-1], found.tensors
     needed = [tensors.bias, found.offset, tensors.residual, tensors.prelu]
     exposed = tensors.residual and effects.is_exposed(tensors.residual)

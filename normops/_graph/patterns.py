@@ -24,7 +24,7 @@ Table = dict[Any, Callable[..., Any]]
 
 @dataclass(frozen=True)
 class Match:
-    """`activation(norm(x + shifts) · scale + offset + residual)`, as nodes and constants."""
+    """A match is `activation(norm(x + shifts) · scale + offset + residual)`, in nodes."""
 
     name: str
     tensors: Tensors
@@ -47,8 +47,8 @@ class Match:
     conv_bias: Node | None = None  # a second shift, taken from the convolution that makes x
     scale: Node | None = None
     offset: Node | None = None
-    eager: bool = False  # no compiler will choose what to save for backward
-    saves_output: bool = False  # in place of what recomputes the activation's input
+    eager: bool = False  # No compiler will choose what to save for backward.
+    saves_output: bool = False  # Backward reads y, and does not recompute the activation's input.
 
     @property
     def norm(self) -> Norm:
@@ -60,13 +60,13 @@ class Match:
 
     @property
     def operands(self) -> dict[str, Node]:
-        """All that the fused op reads."""
+        """Return every node that the fused op reads, by name."""
         vectors = {name: getattr(self, name) for name in ("shift", "conv_bias", "scale", "offset")}
         return present(self.tensors) | {name: node for name, node in vectors.items() if node}
 
     @property
     def parts(self) -> list[str]:
-        """What it has absorbed."""
+        """Name the parts that the norm has absorbed."""
         absorbed = [
             (self.shift or self.conv_bias) and "shift",
             (self.scale or self.offset) and "scale",
@@ -204,7 +204,7 @@ def consumers(node: Node) -> list[Node]:
 
 
 def norms(effects: Effects) -> Iterator[Match]:
-    """Those that reach ATen."""
+    """Yield the norms that the graph calls by name."""
     for node in effects.position:
         if found := read(NORMS, node):
             yield replace(found, nodes=(node,))

@@ -24,7 +24,7 @@ def rewrite(
     serves: Callable[[Tensor], bool] = route.serves,
     may_update: bool = True,
 ) -> list[Match]:
-    """For a compiler. Returns what it replaced, in subgraphs too."""
+    """Rewrite a graph and its subgraphs for a compiler. Return the matches that were replaced."""
 
     def check(found: Match) -> None:
         if found.name not in ops or not serves(value(found.tensors.x)):
@@ -49,7 +49,7 @@ def rewrite(
 def rewrite_for_eager(
     module: GraphModule, keep_dtype: bool
 ) -> tuple[list[Match], list[_report.Row]]:
-    """Returns what it replaced, and what `explain()` says of each norm."""
+    """Return the matches that were replaced, and what `explain()` says of each norm."""
 
     def check(found: Match) -> None:
         if not route.serves(value(found.tensors.x)):
@@ -66,13 +66,13 @@ def _rewrite(
 ) -> tuple[list[Match], list[_report.Row]]:
     effects, matches, rows, taken = Effects(module.graph), [], [], set[Node]()
     norms = list(patterns.norms(effects))
-    if eager or _report.active:  # a compiler keeps these, so it takes `explain()` to ask for them
+    if eager or _report.active:  # A compiler keeps these, so it takes `explain()` to ask for them.
         norms += arithmetic.norms(effects)
     norms.sort(key=lambda found: effects.position[found.nodes[0]])
     transformed = any(_compat.is_transform(node.target) for node in effects.position)
     for found in norms:
         x = value(found.tensors.x)
-        if not isinstance(x, Tensor):  # the graph is not Dynamo's
+        if not isinstance(x, Tensor):  # The graph is not Dynamo's.
             continue
         try:
             check(found)

@@ -30,5 +30,5 @@ def format_of(tensor: Tensor) -> torch.memory_format | None:
 
 
 def has_unit_size(tensor: Tensor) -> bool:
-    """Then `contiguous` may find a format satisfied, and leave other strides in place."""
+    """With a size of one, `contiguous` may be satisfied, and leave the strides alone."""
     return any(statically_known_true(size == 1) for size in tensor.shape[1:])

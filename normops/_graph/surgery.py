@@ -23,7 +23,7 @@ def substitute(matches: list[Match], effects: Effects, keep_dtype: bool) -> None
     copies = {found.nodes[0]: _needs_copy(found, effects) for found in matches}
 
     fused: dict[Node, Node] = {}  # for each node of a match
-    readers: dict[Node, list[Node]] = {}  # the same, with the copies and casts of its inputs
+    readers: dict[Node, list[Node]] = {}  # `fused`, with the copies and casts before it
     for conv, weight in weights.items():
         readers[conv] = [_turn_to_channels_last(conv, weight), conv]
     for found in sorted(matches, key=lambda found: effects.position[found.nodes[-1]]):
@@ -54,7 +54,7 @@ def _saves(found: Match) -> Saves:
 
 
 def _needs_copy(found: Match, effects: Effects) -> set[str]:
-    """The tensors that we would save, that stock would not, and that the caller could write to.
+    """Name the tensors that we would save, that stock would not, and that the caller can change.
 
     A compiler saves parameters as it likes, with or without us, so they are left out for it.
     """
@@ -125,7 +125,7 @@ def _restore(node: Node, dtype: bool, layout: bool) -> Node:
 
 
 class _Arguments(dict[str, Any]):
-    """A match's operands, which it turns into the fused op's with small ops before that."""
+    """This turns a match's operands into the fused op's arguments, by inserting small ops."""
 
     def __init__(self, found: Match, operands: dict[str, Node]) -> None:
         super().__init__(dict.fromkeys(NAMES) | operands)
@@ -157,7 +157,7 @@ class _Arguments(dict[str, Any]):
         self["shift"] = self.call("add", *shifts) if shifts[1:] else shifts[0]
 
     def fold_scale(self) -> None:
-        """Into a weight and a bias of (N, C)."""
+        """Fold the scale and the offset into a weight and a bias of the shape (N, C)."""
         for name in filter(self.get, ["scale", "offset"]):
             self.change(name, "reshape", -1, self.size(1))
         scale, offset = self.get("scale"), self.get("offset")
@@ -175,7 +175,7 @@ class _Arguments(dict[str, Any]):
 def _replace(
     found: Match, operands: dict[str, Node], dtype: torch.dtype, copied: set[str]
 ) -> list[Node]:
-    """Returns the new nodes, of which the last has the match's result."""
+    """Return the new nodes. The last of them has the match's result."""
     last, arguments = found.nodes[-1], _Arguments(found, operands)
     for node in (*found.inner[: bool(found.shift)], *found.nodes):
         for user in list(filter(asks_for_shape, node.users)):
@@ -207,13 +207,16 @@ def _replace(
         new.append(_insert(last, last, "permute", fused, found.permutation))
     last.replace_all_uses_with(new[-1])
     for node in reversed([*found.spelling, *found.nodes]):
-        if not node.users:  # a vector may serve others too
+        if not node.users:  # A vector may serve others too.
             node.graph.erase_node(node)
     return new
 
 
 def _turn_to_channels_last(conv: Node, weight: Node) -> Node:
-    """Its result follows its weight. This copy takes the place of autocast's."""
+    """Copy the weight to channels last, which the result follows.
+
+    The copy replaces autocast's cast.
+    """
     last = getattr(torch, CHANNELS_LAST[value(weight).dim()])
     copy = _insert(conv, weight, "to", weight, value(conv).dtype, memory_format=last)
     _set_argument(conv, 1, "weight", copy)

@@ -7,7 +7,7 @@ import triton.language as tl
 @triton.jit
 def sigmoid(z, coarse: tl.constexpr, cfg: tl.constexpr):
     if coarse and cfg.launch.nvidia:
-        # Four instructions fewer than a division, and as good once rounded to 16 bits.
+        # This saves four instructions of a division, and is as good once rounded to 16 bits.
         value = tl.inline_asm_elementwise(
             "rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + tl.exp2(z * -1.4426950408889634)],
             tl.float32, is_pure=True, pack=1,
@@ -29,7 +29,10 @@ def clamp(z, low: tl.constexpr, high: tl.constexpr):
 
 @triton.jit
 def mish_gate(z):
-    """tanh(softplus(z)) and z times its derivative. Past 20 they are 1 and 0, even in fp64."""
+    """Return tanh(softplus(z)), and z times its derivative.
+
+    Past 20 they are 1 and 0, even in fp64.
+    """
     z = tl.where(z > 20, 20.0, z)
     exp = tl.exp(z)
     grown = exp * (exp + 2)
@@ -60,13 +63,13 @@ def activate(z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr):
 
 @triton.jit
 def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr):
-    """The gradient of `z`, given that of `activate(z)`."""
+    """Return the gradient of `z`, given that of `activate(z)`."""
     if cfg.math.activation == "silu":
         if coarse:
             gate = sigmoid(z, coarse, cfg)
             dy *= gate + gate * (z - z * gate)
         else:
-            # From the smaller of the sigmoid and its complement, which a subtraction would blur.
+            # A subtraction would blur the smaller of the sigmoid and its complement.
             exp = tl.exp(-tl.abs(z))
             small = exp / (1 + exp)
             dy *= tl.where(z < 0, small, 1 - small) + z * small * (1 - small)

@@ -41,13 +41,13 @@ class Sizes(NamedTuple):
     span_steps: Any = 1
     programs: Any = 0
     parts: Any = 1  # partials per set
-    lag: Any = 0  # pipelined: how many jobs apply runs behind reduce
+    lag: Any = 0  # how many jobs `pipelined` runs apply behind reduce
     sum_programs: Any = 0  # programs at the front of the grid that run `batch_sum`
     terms: Any = 1  # per-channel terms that each sample leaves for `batch_sum`
     terms_at: Any = 0  # where these regions of scratch start
     errors_at: Any = 0
-    tiles: Any = 0  # short sets: of all programs together
-    vector_length: Any = 0  # the tensor's own channels, however the kernel sees them
+    tiles: Any = 0  # the tiles of all programs, in `short_sets`
+    vector_length: Any = 0  # These are x's own channels, however the kernel sees x.
     # `reciprocal` of each size that the kernel divides by.
     inv_width: Any = None
     inv_groups: Any = None
@@ -63,7 +63,10 @@ class Sizes(NamedTuple):
 
 
 def reciprocal(divisor: int) -> int:
-    """For `numeric.fast_divmod`: exact on numbers below 2**31, and always a 64-bit argument."""
+    """Return the multiplier for `fast_divmod`.
+
+    It is exact below 2**31, and always takes 64 bits.
+    """
     return -(-(2**62) // divisor)
 
 
@@ -73,74 +76,74 @@ def reciprocal(divisor: int) -> int:
 
 @dataclass(frozen=True)
 class MathConfig:
-    """What is computed."""
+    """These fields say what a kernel computes."""
 
     backward: bool
-    fp64: bool  # the accumulation type; fp32 otherwise
+    fp64: bool  # The accumulation type is fp64, and not fp32.
     source: Source = "input"
     form: Form = "centred"
-    pooled: bool = False  # statistics span the batch, so parameter gradients need no `batch_sum`
-    per_sample: bool = False  # weight and bias are (N, C)
+    pooled: bool = False  # Statistics span the batch, so parameter gradients need no `batch_sum`.
+    per_sample: bool = False  # Weight and bias are (N, C).
     shift_per_sample: bool = False
-    exact_shift: bool = False  # x + shift is not rounded before it is centred
-    lone_value: bool = False  # backward: each set is one value, which is its own mean
+    exact_shift: bool = False  # x + shift is not rounded before it is centred.
+    lone_value: bool = False  # In backward, each set is one value, which is its own mean.
     packed: bool = False  # `mean` is a stack of statistics that ends with rstd
     split_mean: bool = False  # in that stack, the mean is followed by its rounding error
-    correct_mean: bool = False  # backward measures the saved mean's rounding error instead
-    overwrite: bool = False  # the running statistics are new tensors: store, do not blend
+    correct_mean: bool = False  # Backward measures the saved mean's rounding error instead.
+    overwrite: bool = False  # The running statistics are new tensors, so nothing is blended.
     dresidual: bool = False
-    reuse_dz: bool = False  # read dz from dresidual, where reduce left it, and skip dy
+    reuse_dz: bool = False  # Apply reads dz from dresidual, where reduce left it, and skips dy.
     activation: str | None = None
-    from_output: bool = False  # backward has y as its residual, which has the sign of z
-    sign_bits: int = 1  # in each byte of `signs`; it divides the tile's vector
+    from_output: bool = False  # Backward has y as its residual, which has the sign of z.
+    sign_bits: int = 1  # A byte of `signs` has this many, which divides the tile's vector.
 
 
 @dataclass(frozen=True)
 class TileConfig:
-    """How it is tiled."""
+    """These fields say how a kernel tiles the tensor."""
 
     channels_last: bool = False
-    channels_inner: bool = False  # neighbouring programs differ in channels, not in chunk
-    channel_rows: bool = False  # weights follow the rows
-    wide_offsets: bool = False  # short sets: offsets inside a tile need 64 bits
-    samples: int = 1  # short sets
+    channels_inner: bool = False  # Neighbouring programs differ in channels, not in chunk.
+    channel_rows: bool = False  # Weights follow the rows.
+    wide_offsets: bool = False  # In `short_sets`, offsets inside a tile need 64 bits.
+    samples: int = 1  # Only `short_sets` has several in a tile.
     rows: int = 1
     channels: int = 1
     span: int = 1
     groups: int = 1
-    parts: int = 0  # partials merged at a time; 0 where an earlier launch merged them
+    parts: int = 0  # A merge takes this many partials at a time. With 0, an earlier launch merged.
     lane_rows: int = 1  # the extent that the threads cover with one vector each
     lane_span: int = 1
     vector: int = 1  # values per aligned access
-    ragged: bool = False  # spans do not start on vector boundaries
-    straddles: bool = False  # ragged, and a vector that two spans share is stored with the first
-    row_loops: bool = False  # a job may have several tiles along the rows
+    ragged: bool = False  # Spans do not start on vector boundaries.
+    straddles: bool = False  # A vector that two ragged spans share is stored with the first.
+    row_loops: bool = False  # A job may have several tiles along the rows.
     span_loops: bool = False
-    loops: bool = False  # either of the two
+    loops: bool = False  # A job may have several tiles, along either axis.
     # A tile's groups: "channel" (one each), "even" (equal slices of the tile), "uneven", or
     # "columns" (the tile ignores groups, and merge folds the channels' partials into them).
     grouping: str = "channel"
-    joined_rows: bool = False  # columns: `width` rows count as one, so the groups take turns in it
-    weighted: bool = False  # weights differ within a set, so backward's sums must include them
+    joined_rows: bool = False  # In columns, `width` rows count as one, so the groups alternate.
+    weighted: bool = False  # Weights differ within a set, so backward's sums must include them.
     prefetch: int = 0  # how many tiles ahead to bring into L2, or into shared memory
-    resident: bool = False  # x and dy stay in shared memory from reduce to apply
-    spans_batch: bool = False  # a cluster has a block of every sample, and adds up their terms
-    partial_bytes: int = 0  # of shared memory, in which a cluster shows its partials and terms
+    resident: bool = False  # x and dy stay in shared memory from reduce to apply.
+    spans_batch: bool = False  # A cluster has a block of every sample, and adds up their terms.
+    partial_bytes: int = 0  # A cluster shows its partials and terms in this much shared memory.
     sum_rows: int = 0  # the tile of `batch_sum`; 0 where this launch has none
     sum_channels: int = 0
 
 
 @dataclass(frozen=True)
 class LaunchConfig:
-    """How it is launched."""
+    """These fields say how a kernel is launched."""
 
-    norm: str  # only names the kernel
+    norm: str  # This only names the kernel.
     stage: Stage
     warps: int
-    nvidia: bool = False  # may use PTX
-    pdl: bool = False  # programmatic dependent launch: starts before the previous kernel ends
-    pdl_follows: bool = False  # that kernel is an earlier launch of the same call
-    pdl_trigger: bool = False  # lets the next launch start early
+    nvidia: bool = False  # The kernel may use PTX.
+    pdl: bool = False  # With programmatic dependent launch, it starts before the last kernel ends.
+    pdl_follows: bool = False  # That kernel is an earlier launch of the same call.
+    pdl_trigger: bool = False  # It lets the next launch start early.
     # Each vector that this launch copies has its source's and its target's index in `Tensors`, and
     # whether it has a row for each sample.
     copies: tuple[tuple[int, int, bool], ...] = ()
@@ -148,7 +151,7 @@ class LaunchConfig:
 
 @dataclass(frozen=True)
 class Config:
-    """Compile-time choices: each distinct value is another compiled kernel."""
+    """Each distinct config is another compiled kernel."""
 
     math: MathConfig
     tile: TileConfig

@@ -43,7 +43,7 @@ from .tiles import (
 
 
 class Parameters(NamedTuple):
-    """What a job loads before its first tile arrives."""
+    """A job loads these before its first tile arrives."""
 
     mean: Any  # [tile_groups]
     mean_lo: Any
@@ -78,10 +78,10 @@ def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
-    """A tile each of xc, dz and the third sum's terms, and the scale from xc to z."""
+    """Return a tile each of xc, dz and the third sum's terms, and the scale from xc to z."""
     mean, params = tile_params
     scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
-    if cfg.math.correct_mean:  # it is summed by itself, so lanes not loaded must stay zero
+    if cfg.math.correct_mean:  # It is summed by itself, so lanes not loaded must stay zero.
         x, rest = shift_tile(tiles[0], params.shift, mean, ptr, size, job, step, cfg)
         centred = centre_tile(x, rest, size, job, step, cfg)
     else:
@@ -118,7 +118,10 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
 
 @triton.jit
 def mean_error(error, mean, rstd, ptr, size, cfg: tl.constexpr):
-    """The saved mean's rounding error. Anything larger is no rounding: the caller meant it."""
+    """Return the saved mean's rounding error.
+
+    A larger difference is a mean of the caller's choice.
+    """
     mean_lo = error / set_size(size, cfg)
     LAST_PLACE: tl.constexpr = 2.0**-ptr.mean.dtype.element_ty.fp_mantissa_width
     return tl.where(tl.abs(mean_lo) * rstd <= LAST_PLACE * (tl.abs(mean) * rstd + 1), mean_lo, 0.0)
@@ -139,7 +142,7 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     )
     if WANTED and not (cfg.math.pooled or cfg.tile.channel_rows):
         term, dweight = job.sample * size.terms + job.chunk, sum_dz_xc
-        if cfg.math.correct_mean and cfg.launch.stage == "single":  # else batch_sum corrects it
+        if cfg.math.correct_mean and cfg.launch.stage == "single":  # Otherwise `batch_sum` does.
             mean_lo = mean_error(third, params.mean, params.rstd, ptr, size, cfg)
             dweight -= per_channel(mean_lo, size, cfg) * sum_dz
         dweight *= forward.magnitude(params.channel_rstd, cfg)
@@ -159,13 +162,13 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 @triton.jit
 def merge(ptr, size, job, scalars, cfg: tl.constexpr):
     sum_dz, sum_dz_xc, third, _ = load_partials(ptr, size, job, 0, cfg)
-    if cfg.launch.stage != "cluster":  # a cluster's partials fit one tile
+    if cfg.launch.stage != "cluster":  # A cluster's partials fit one tile.
         first = cfg.tile.parts
         zero = tl.zeros_like(sum_dz)
         dz_lost, dz_xc_lost, third_lost = zero, zero, zero
         while first < size.parts:
             more = load_partials(ptr, size, job, first, cfg)
-            if cfg.launch.stage == "merge":  # only it can have hundreds of tiles to add in series
+            if cfg.launch.stage == "merge":  # Only it can have hundreds of tiles to add in series.
                 sum_dz, dz_lost = add_compensated(sum_dz, dz_lost, more[0])
                 sum_dz_xc, dz_xc_lost = add_compensated(sum_dz_xc, dz_xc_lost, more[1])
                 third, third_lost = add_compensated(third, third_lost, more[2])
@@ -179,9 +182,9 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def line(sum_dz, sum_dz_xc, rstd, count, cfg: tl.constexpr):
-    """Per group, the slope and offset in dx = scale · dz - (slope · xc + offset)."""
+    """Return each group's slope and offset in dx = scale · dz - (slope · xc + offset)."""
     if cfg.math.form == "clamped":
-        rstd = tl.where(rstd < 0, 0.0, rstd)  # a clamped one does not depend on x
+        rstd = tl.where(rstd < 0, 0.0, rstd)  # A clamped one does not depend on x.
     share = 1 / count
     offset = sum_dz * share * rstd if cfg.math.form == "centred" else tl.zeros_like(sum_dz)
     return sum_dz_xc * share * rstd * rstd * rstd, offset
@@ -230,7 +233,7 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
 
 @triton.jit
 def zero_if_lone(dx, cfg: tl.constexpr):
-    """What is left of a lone value's dx is an FMA's rounding, times rstd."""
+    """A set of one value has no gradient. The formula would leave an FMA's rounding, times rstd."""
     return dx * 0 if cfg.math.lone_value else dx
 
 
@@ -241,7 +244,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     dx = dz * scale
     if cfg.math.source != "running":
         dx -= centred * slope + offset
-    elif cfg.math.dresidual:  # there was no reduce to store it
+    elif cfg.math.dresidual:  # There was no reduce to store it.
         store_tile(ptr.dresidual, dz, size, job, step, cfg)
     store_tile(ptr.out, zero_if_lone(dx, cfg), size, job, step, cfg)
 
@@ -257,7 +260,7 @@ def apply(coeffs, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def count_ranks(counts, ranks):
-    """How many values a channel has on all ranks together."""
+    """Count a channel's values on all ranks together."""
     rank = tl.arange(0, 32)
     total = tl.zeros((32,), tl.int64)
     first = 0

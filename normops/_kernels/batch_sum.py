@@ -22,7 +22,7 @@ READS_IN_FLIGHT = tl.constexpr(4)
 @triton.jit
 def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
     sample, terms = tl.cast(0, tl.int64), size.samples * size.terms
-    if cfg.math.per_sample and cfg.math.backward:  # there is a row of programs for each sample
+    if cfg.math.per_sample and cfg.math.backward:  # There is a row of programs for each sample.
         columns = tl.cdiv(size.channels, cfg.tile.sum_channels)
         sample, index, terms = (index // columns).to(tl.int64), index % columns, size.terms
     channel = index * cfg.tile.sum_channels + tl.arange(0, cfg.tile.sum_channels)
@@ -35,7 +35,7 @@ def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
     start = 0
     while start < terms:
         if cfg.launch.pdl_follows:
-            gdc_wait()  # inside the loop, so that hoisted address arithmetic runs before it
+            gdc_wait()  # Address arithmetic is hoisted out of the loop, and so runs before this.
         term = start + tl.arange(0, ROWS)[None, :]
         pointers = term_pointers(ptr, size, sample * size.terms + term, channel[:, None])
         mask = (term < terms) & has_channel[:, None]
@@ -67,7 +67,7 @@ def batch_sum(index, ptr, size, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def cluster_sum(ptr, size, job, cfg: tl.constexpr):
-    """The same within a cluster that spans the batch and has published its terms."""
+    """Do `batch_sum`'s work within a cluster that spans the batch and has published its terms."""
     instruction("barrier.cluster.wait.acquire;")
     if job.sample + job.chunk == 0:
         address, dbias = term_addresses(cfg), tl.zeros(job.channel.shape, tl.float32)

@@ -48,14 +48,14 @@ from .tiles import (
 class Parameters(NamedTuple):
     affine: Any  # each channel's weight and bias
     next_affine: Any  # the next channel's, for a vector that straddles both
-    shift: Any  # these two broadcast against a tile
+    shift: Any  # These two broadcast against a tile.
     negative_slope: Any
     running: Any  # each group's mean and variance
 
 
 @triton.jit
 def load_affine(ptr, size, job, ahead: tl.constexpr, cfg: tl.constexpr):
-    """The weight and bias of each channel, or of the one `ahead` of it."""
+    """Load the weight and the bias of each channel, or of the channel `ahead` of it."""
     index, mask = job.group if cfg.math.pooled else job.channel, job.has_channel
     if ahead:
         index, mask = index + ahead, index + ahead < size.channels
@@ -73,7 +73,7 @@ def magnitude(rstd, cfg: tl.constexpr):
 
 @triton.jit
 def fold_affine(affine, rstd, mean_lo, ptr, cfg: tl.constexpr):
-    """The scale and bias in z = (x - mean) · scale + bias, shaped to broadcast to a tile."""
+    """Return the scale and the bias in z = (x - mean) · scale + bias, shaped for a tile."""
     weight, bias = affine
     # 16-bit output shows `mean_lo` only where an exact shift puts a flat set between two floats.
     # Backward's sums do show it, and must have forward's kinks.
@@ -92,7 +92,7 @@ def rstd_pointer(ptr, job, cfg: tl.constexpr):
 
 @triton.jit
 def load_statistics(ptr, size, job, scalars, cfg: tl.constexpr):
-    """The mean and rstd of each group, where this call does not compute them."""
+    """Load each group's mean and rstd, for a call that does not compute them."""
     if cfg.math.source == "running" and ptr.running_var is not None:
         mean = load_vector(ptr.running_mean, job.group, job.has_group, 0.0, cfg)
         rstd = rsqrt(
@@ -130,7 +130,7 @@ def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
 
 @triton.jit
 def moments(count, pivot, linear, square, cfg: tl.constexpr):
-    """A partial, from the sums of deviations from a pivot near the mean."""
+    """Make a partial from the sums of deviations from a pivot near the mean."""
     if cfg.math.form != "centred":
         linear = tl.zeros_like(linear)
     shift = linear / tl.maximum(count, 1.0)
@@ -173,7 +173,7 @@ def merge_moments(count, mean, mean_lo, m2, cfg: tl.constexpr):
 
 @triton.jit
 def load_moments(ptr, size, job, first, scalars, cfg: tl.constexpr):
-    """Partials from reduce, or else from SyncBatchNorm's ranks."""
+    """Load the partials that reduce has left, or else those of SyncBatchNorm's ranks."""
     if cfg.math.source == "input":
         count, mean, mean_lo, m2 = load_partials(ptr, size, job, first, cfg)
     else:
@@ -189,10 +189,10 @@ def load_moments(ptr, size, job, first, scalars, cfg: tl.constexpr):
 @triton.jit
 def merge(ptr, size, job, scalars, cfg: tl.constexpr):
     count, mean, mean_lo, m2 = load_moments(ptr, size, job, 0, scalars, cfg)
-    if cfg.launch.stage != "cluster":  # a cluster's partials fit one tile
+    if cfg.launch.stage != "cluster":  # A cluster's partials fit one tile.
         first = cfg.tile.parts
         while first < size.parts:
-            # Chan's update in each lane. The first mean stays, and `mean_lo` collects the changes.
+            # Each lane does Chan's update. The first mean stays, and `mean_lo` takes the changes.
             more, next_mean, next_mean_lo, next_m2 = load_moments(
                 ptr, size, job, first, scalars, cfg
             )
@@ -208,7 +208,7 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
-    """What apply needs of each group: its mean, its rstd and `mean_lo`."""
+    """Return what apply needs of each group: its mean, its rstd and `mean_lo`."""
     if cfg.math.source == "input" or cfg.launch.stage == "merge":
         count, mean, mean_lo, m2 = totals
         if cfg.math.form == "clamped":
@@ -251,7 +251,7 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
 
 @triton.jit
 def folded(params, rstd, mean_lo, ptr, cfg: tl.constexpr):
-    """The parameters, with `fold_affine` done."""
+    """Return the parameters with `fold_affine` applied."""
     affine = fold_affine(params.affine, rstd, mean_lo, ptr, cfg)
     next_affine = fold_affine(params.next_affine, rstd, mean_lo, ptr, cfg)
     return Parameters(affine, next_affine, params.shift, params.negative_slope, params.running)

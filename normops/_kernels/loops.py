@@ -10,7 +10,7 @@ from .tiles import load_mask, load_tile, prefetch_tile, tile_position
 
 @triton.jit
 def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
-    """A tile each of x, dy and the residual or signs. The compiler drops unused loads."""
+    """Load a tile each of x, dy and the residual or the signs. The compiler drops unused loads."""
     x = load_tile(ptr.x, size, job, step, last_use, cfg)
     dy, residual = x, x
     if cfg.tile.resident:
@@ -85,7 +85,7 @@ def apply_loop(body: tl.constexpr, params, tiles, ptr, size, job, cfg: tl.conste
 
 @triton.jit
 def load_first_tiles(load_parameters: tl.constexpr, ptr, size, job, scalars, cfg: tl.constexpr):
-    """And the parameters, which load while the tiles are on their way."""
+    """Load the first tiles, and the parameters while those are on their way."""
     if cfg.tile.resident:
         step = 0
         while step < tl.minimum(job.steps, cfg.tile.prefetch + 1):
@@ -93,7 +93,7 @@ def load_first_tiles(load_parameters: tl.constexpr, ptr, size, job, scalars, cfg
             instruction("cp.async.commit_group;")
             step += 1
         params = load_parameters(ptr, size, job, scalars, cfg)
-        while step <= cfg.tile.prefetch:  # a wait counts commits, so a short job adds empty ones
+        while step <= cfg.tile.prefetch:  # A wait counts commits, so a short job adds empty ones.
             instruction("cp.async.commit_group;")
             step += 1
         await_copies(cfg.tile.prefetch)

@@ -13,7 +13,10 @@ def upcast(value, cfg: tl.constexpr):
 
 @triton.jit
 def upcast_tile(tile, cfg: tl.constexpr):
-    """`upcast` for a tile: two instructions for a pair of bf16, where the compiler's has three."""
+    """Upcast a tile.
+
+    This takes two instructions for a pair of bf16, and the compiler takes three.
+    """
     if cfg.launch.nvidia and tile.dtype == tl.bfloat16 and cfg.tile.vector > 1:
         tile = tl.inline_asm_elementwise(
             "{ .reg .b32 two; mov.b32 two, $2; shl.b32 $0, two, 16; and.b32 $1, two, -65536; }",
@@ -24,7 +27,7 @@ def upcast_tile(tile, cfg: tl.constexpr):
 
 @triton.jit
 def constant(value, cfg: tl.constexpr):
-    """A float argument in the accumulation type. The interpreter passes it as a Python float."""
+    """Give a float argument the accumulation type. The interpreter passes it as a Python float."""
     return tl.full((), value, tl.float64 if cfg.math.fp64 else tl.float32)
 
 
@@ -61,7 +64,10 @@ def store_vector(pointer, index, value, mask):
 
 @triton.jit
 def load_running(ptr, index, mask, cfg: tl.constexpr):
-    """The running mean and variance. Asked for early, they are there when the update is due."""
+    """Load the running mean and variance.
+
+    A job asks early, so that they are there for the update.
+    """
     mean = load_vector(ptr.running_mean, index, mask, 0.0, cfg)
     return mean, load_vector(ptr.running_var, index, mask, 0.0, cfg)
 
@@ -92,8 +98,10 @@ def rsqrt(value, x):
 
 @triton.jit
 def prevent_fma(product):
-    """The same value at every use. A product, in which an fp32 division ends too, may be fused into
-    some uses, unrounded, and not into others. Clearing the last bit stops that.
+    """Give a product the same value at every use.
+
+    The compiler may fuse a product, or an fp32 division, into some uses without rounding it.
+    Clearing the last bit stops that.
     """
     BITS: tl.constexpr = tl.int64 if product.dtype == tl.float64 else tl.int32
     return (product.to(BITS, bitcast=True) & -2).to(product.dtype, bitcast=True)
@@ -109,7 +117,7 @@ def fast_divmod(value, divisor, reciprocal):
 
 @triton.jit
 def two_sum(first, second):
-    """Knuth's: the rounded sum, and exactly what the rounding lost."""
+    """Return the rounded sum, and exactly what the rounding lost. This is Knuth's algorithm."""
     total = first + second
     share = total - first
     return total, (first - (total - share)) + (second - share)
@@ -117,7 +125,10 @@ def two_sum(first, second):
 
 @triton.jit
 def add_compensated(total, lost, value):
-    """Kahan's sum, whose error does not grow with the number of values. An inf stays an inf."""
+    """Add to Kahan's sum, whose error does not grow with the number of values.
+
+    An inf stays an inf.
+    """
     value += lost
     larger = total + value
     lost = value - (larger - total)
@@ -126,5 +137,5 @@ def add_compensated(total, lost, value):
 
 @triton.jit
 def sum_pair(first, second, axis: tl.constexpr):
-    """Two reductions that share their barriers."""
+    """Sum two tiles at once, so that they share their barriers."""
     return tl.split(tl.sum(tl.join(first, second), axis))

@@ -40,7 +40,10 @@ def store_partial(ptr, size, job, partial):
 
 @triton.jit
 def load_partials(ptr, size, job, first, cfg: tl.constexpr):
-    """[tile_groups, tile_parts] partials from part `first` on; zeros past the last."""
+    """Load [tile_groups, tile_parts] partials from part `first` on.
+
+    Those past the last are zero.
+    """
     if cfg.launch.stage == "cluster":
         partials = gather_partials(size, job, cfg)
     else:
@@ -68,7 +71,7 @@ def load_coefficients(ptr, size, job, cfg: tl.constexpr):
 
 @triton.jit
 def term_pointers(ptr, size, term, channel):
-    """Of the first plane. Each other is `size.channels` further on."""
+    """Point to the first plane of terms. Each further plane is `size.channels` on."""
     PLANES: tl.constexpr = 2 if ptr.dprelu is None else 3
     return ptr.scratch + size.terms_at + term * PLANES * size.channels + channel
 
@@ -80,6 +83,9 @@ def store_terms(ptr, size, term, channel, values, mask):
 
 @triton.jit
 def store_row_terms(ptr, size, term, row, values):
-    """[tile_rows, 2] terms, where the rows are the channels. One store takes half the barriers."""
+    """Store [tile_rows, 2] terms, where the rows are the channels.
+
+    One store halves the barriers.
+    """
     planes = ptr.scratch + size.terms_at + (2 * term + tl.arange(0, 2)[None, :]) * size.rows
     tl.store(planes + row[:, None], values, (row < size.rows)[:, None])

@@ -42,7 +42,7 @@ def publish():
 
 @triton.jit
 def read_peer(address, rank, mask):
-    """Four values from a program of the cluster, or zeros."""
+    """Read four values from a program of the cluster. Masked lanes get zeros."""
     return tl.inline_asm_elementwise(
         "{ .reg .b32 peer; mapa.shared::cluster.u32 peer, $4, $5;"
         " mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
@@ -64,7 +64,7 @@ def share_partial(partial, cfg: tl.constexpr):
 
 @triton.jit
 def gather_partials(size, job, cfg: tl.constexpr):
-    """[tile_groups, tile_parts] partials from the cluster's programs; zeros past the last."""
+    """Read [tile_groups, tile_parts] partials from the cluster. Those past the last are zero."""
     address = below_top(cfg.tile.partial_bytes) + 16 * tl.arange(0, cfg.tile.groups)[:, None]
     part = tl.arange(0, cfg.tile.parts)[None, :]
     rank = job.sample.to(tl.int32) * size.parts + part if cfg.tile.spans_batch else part
@@ -89,7 +89,7 @@ def share_terms(terms, first: tl.constexpr, cfg: tl.constexpr):
 
 @triton.jit
 def tile_addresses(pointer, plane: tl.constexpr, step, cfg: tl.constexpr):
-    """One for each vector. Plane 0 is x, and plane 1 is dy."""
+    """Return an address for each vector. Plane 0 is x, and plane 1 is dy."""
     VECTORS: tl.constexpr = cfg.tile.rows * cfg.tile.channels * cfg.tile.span // cfg.tile.vector
     BYTES: tl.constexpr = cfg.tile.vector * pointer.dtype.element_ty.primitive_bitwidth // 8
     tiles = step * (1 + cfg.math.backward) + plane + 1
@@ -120,7 +120,10 @@ def _wait_group(pending: int) -> str:
 
 @triton.jit
 def await_copies(pending: tl.constexpr):
-    """Any thread may then read any vector, but for the last `pending` commits."""
+    """Wait for all but the last `pending` commits.
+
+    Any thread may then read any of their vectors.
+    """
     instruction(_wait_group(pending))
     tl.debug_barrier()
 

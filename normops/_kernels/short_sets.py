@@ -44,7 +44,7 @@ tile_range = _count if INTERPRETED else tl.range
 
 
 class Sets(NamedTuple):
-    """A tile's place. The steps read its last three fields as they read a `Job`'s."""
+    """This is the place of a tile. The steps read its last three fields as they read a `Job`'s."""
 
     origin: Any
     offsets: Any  # [samples, rows, groups · length]: groups and length merge for wide accesses
@@ -62,7 +62,7 @@ class Parameters(NamedTuple):
 
 @triton.jit
 def lanes_of(block, size, cfg: tl.constexpr):
-    """Where a block of groups starts in a row, each lane's offset from there, and its mask."""
+    """Return where a block of groups starts in a row, each lane's offset, and its mask."""
     LENGTH: tl.constexpr = cfg.tile.span
     lane, first = tl.arange(0, cfg.tile.groups * LENGTH), block.to(tl.int64) * cfg.tile.groups
     groups = clip(size.groups - first, cfg.tile.groups)
@@ -106,12 +106,12 @@ def load_tile(pointer, sets, cfg: tl.constexpr):
 
 @triton.jit
 def load_x(params, ptr, sets, cfg: tl.constexpr):
-    """x + shift, and by how much it was rounded up."""
+    """Return x + shift, and by how much that sum was rounded up."""
     x, excess = load_tile(ptr.x, sets, cfg), 0.0
     if ptr.shift is not None:
         total = x + params.shift
         if cfg.math.exact_shift:
-            # Cheaper than `two_sum`. Where the shift is the larger, it leaves some of the rounding.
+            # This is cheaper than `two_sum`, but leaves some rounding if the shift exceeds x.
             excess = (total - x) - params.shift
         x = tl.where(sets.mask, total, 0.0)
     return x, excess
@@ -124,7 +124,7 @@ def store_tile(pointer, tile, sets):
 
 @triton.jit
 def sum_by_set(tile, cfg: tl.constexpr):
-    """It reshapes only where it must: Triton 3.6 may then give each thread the whole tile."""
+    """Sum each set. After a needless reshape, Triton 3.6 may give each thread the whole tile."""
     if cfg.tile.groups == 1:
         tile = tl.sum(tile, 2, keep_dims=True)
     elif cfg.tile.span > 1:
@@ -138,7 +138,7 @@ def sum_by_set(tile, cfg: tl.constexpr):
 def per_lane(value, cfg: tl.constexpr):
     """Shape the sets' values to broadcast against a tile."""
     if cfg.tile.groups > 1 and cfg.tile.span > 1:
-        # Over the rows too, or Triton 3.6 may give each thread all of them.
+        # The broadcast covers the rows too, or Triton 3.6 may give each thread all of them.
         SAMPLES: tl.constexpr = cfg.tile.samples
         ROWS: tl.constexpr = cfg.tile.rows
         value = value[:, :, :, None].broadcast_to(SAMPLES, ROWS, cfg.tile.groups, cfg.tile.span)
@@ -148,7 +148,7 @@ def per_lane(value, cfg: tl.constexpr):
 
 @triton.jit
 def channels_of(block, size, cfg: tl.constexpr):
-    """The channel of each row or lane, its place in that channel's span, and its mask."""
+    """Return the channel of each row or lane, its place in that channel's span, and its mask."""
     if cfg.tile.channel_rows:
         channel = tl.arange(0, cfg.tile.rows)
         place, mask = 0, channel < size.rows
@@ -162,14 +162,14 @@ def channels_of(block, size, cfg: tl.constexpr):
 
 @triton.jit
 def load_operand(pointer, channel, mask, default: tl.constexpr, cfg: tl.constexpr):
-    """A value for each channel, shaped to broadcast against a tile."""
+    """Load a value for each channel, shaped to broadcast against a tile."""
     value = load_vector(pointer, channel, mask, default, cfg)
     return value[None, :, None] if cfg.tile.channel_rows else value[None, None, :]
 
 
 @triton.jit
 def load_saved(like, ptr, sets, cfg: tl.constexpr):
-    """Load a tile of the residual, or in backward of the bit mask. Without either, return `like`."""
+    """Load a tile of the residual, or of backward's bit mask. Without either, return `like`."""
     if ptr.residual is not None:
         like = tl.load(ptr.residual + sets.origin + sets.offsets, sets.mask, other=0.0)
     elif cfg.math.backward and ptr.signs is not None:
@@ -179,7 +179,7 @@ def load_saved(like, ptr, sets, cfg: tl.constexpr):
 
 @triton.jit
 def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
-    """Forward for one tile. Returns its sets' terms for the running statistics."""
+    """Run forward on one tile, and return its sets' terms for the running statistics."""
     x, excess = load_x(params, ptr, sets, cfg)
     count = set_size(size, cfg)
     if cfg.math.form == "centred":
@@ -205,7 +205,7 @@ def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def differentiate(params, ptr, size, sets, scalars, cfg: tl.constexpr):
-    """Backward for one tile. Returns each value's terms for dbias and dweight."""
+    """Run backward on one tile, and return each value's terms for dbias and dweight."""
     centred, excess = load_x(params, ptr, sets, cfg)
     dz = load_tile(ptr.dy, sets, cfg)
     mean, rstd, mean_lo = backward.load_statistics(ptr, size, sets, scalars, cfg)

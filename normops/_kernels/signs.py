@@ -30,6 +30,6 @@ def load_signs(ptr, origin, offsets, mask, cfg: tl.constexpr):
 
 @triton.jit
 def unpack_signs(packed, like, cfg: tl.constexpr):
-    """A stand-in for z."""
+    """Return values that have z's signs."""
     bits = packed.to(tl.int32)[:, None] & (1 << tl.arange(0, cfg.math.sign_bits)[None, :])
     return tl.where(bits != 0, 1, -1).reshape(like.shape)

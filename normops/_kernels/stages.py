@@ -18,7 +18,7 @@ from .tiles import locate
 
 
 class Steps(NamedTuple):
-    """What differs between the directions."""
+    """These functions differ between forward and backward."""
 
     load_parameters: Any
     reduce: Any
@@ -81,7 +81,7 @@ def cluster(index, steps, ptr, size, scalars, cfg: tl.constexpr):
         tiles = load_last_tiles(ptr, size, job, cfg)
     instruction("barrier.cluster.wait.acquire;")
     totals = steps.merge(ptr, size, job, scalars, cfg)
-    if cfg.tile.spans_batch:  # the terms wait for the mean's error
+    if cfg.tile.spans_batch:  # The terms wait for the mean's error.
         steps.store_per_set(totals, None, params, ptr, size, job, scalars, cfg)
         publish()
     else:
@@ -171,7 +171,7 @@ def run_stage(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     elif cfg.launch.stage == "merge":
         merge(index, steps, ptr, size, scalars, cfg)
     elif cfg.launch.stage == "apply":
-        # Backwards, because the end of the tensor is what reduce left in L2.
+        # The jobs run backwards, because reduce has left the end of the tensor in L2.
         apply(size.programs - 1 - index, steps, ptr, size, scalars, cfg)
     elif cfg.launch.stage == "pipelined":
         pipelined(steps, ptr, size, scalars, cfg)
@@ -223,11 +223,11 @@ def normops_kernel(
 
 @triton.jit
 def empty_kernel():
-    """Compiled to find out whether Triton works at all."""
+    """Compiling this shows whether Triton works at all."""
     pass
 
 
 @triton.jit
 def cluster_probe():
-    """Compiled to find out whether ptxas knows the newest instruction that clusters need."""
+    """Compiling this shows whether ptxas knows the newest instruction that clusters need."""
     publish()

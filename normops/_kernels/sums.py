@@ -57,7 +57,7 @@ def sum_by_group(first, second, size, cfg: tl.constexpr):
 
 @triton.jit
 def by_group(tile, cfg: tl.constexpr):
-    """Even groups in place of channels, so that a thread adds its own before any shuffle."""
+    """Reshape channels to even groups, so that a thread adds its own values before any shuffle."""
     ROWS: tl.constexpr = cfg.tile.lane_rows
     return tile.reshape(ROWS, cfg.tile.groups, tile.numel // (ROWS * cfg.tile.groups))
 
@@ -78,7 +78,7 @@ def sum_by_set(tile, size, cfg: tl.constexpr):
 
 @triton.jit
 def sum_pair_by_set(first, second, size, cfg: tl.constexpr):
-    """`sum_by_set` of two tiles, sharing their barriers."""
+    """Do `sum_by_set` on two tiles at once, so that they share their barriers."""
     if cfg.tile.groups == 1:
         first, second = sum_pair(first.reshape(1, first.numel), second.reshape(1, first.numel), 1)
     elif cfg.tile.grouping == "even":
@@ -130,7 +130,7 @@ def broadcast_to_tile(value, size, cfg: tl.constexpr):
 
 @triton.jit
 def count_within(rows, span, size, job, cfg: tl.constexpr):
-    """How many values each group has in the first `rows` by `span` of a job."""
+    """Count each group's values in the first `rows` by `span` of a job."""
     count = upcast(tl.minimum(job.rows, rows), cfg)
     count *= upcast(tl.minimum(job.end, span) - job.begin, cfg)
     if cfg.tile.ragged:

@@ -60,7 +60,7 @@ def clip(value, most, least=0):
 
 @triton.jit
 def round_robin(chunk, chunks, most_steps, reach, TILE: tl.constexpr):
-    """How many tiles a chunk gets, and where its last one starts.
+    """Return how many tiles a chunk gets, and where its last one starts.
 
     Handing them out in turn keeps the programs that run together in one window of memory.
     """
@@ -83,7 +83,7 @@ def sample_and_block(index, size, cfg: tl.constexpr):
 
 @triton.jit
 def unravel(index, size, cfg: tl.constexpr):
-    """A program's sample, block, piece, chunk of the rows and chunk of the span."""
+    """Return a program's sample, block, piece, chunk of the rows and chunk of the span."""
     piece, row_chunk, span_chunk = tl.cast(0, tl.int32), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     if cfg.launch.stage == "single" or cfg.launch.stage == "merge":
         index, block = sample_and_block(index, size, cfg)
@@ -199,7 +199,7 @@ def stride_of_rows(size, cfg: tl.constexpr):
 
 @triton.jit
 def tile_position(size, job, step, cfg: tl.constexpr):
-    """Tile `step` of a job: its origin, the rows and channels in it, and its first lane."""
+    """Return the origin of a job's tile, the mask of its rows and channels, and its first lane."""
     if not cfg.tile.loops:
         row, lane = 0, 0
     elif cfg.tile.row_loops and cfg.tile.span_loops:
@@ -218,14 +218,14 @@ def tile_position(size, job, step, cfg: tl.constexpr):
 
 @triton.jit
 def rows_of(size, job, step, cfg: tl.constexpr):
-    """Channel rows: the channel that each of a tile's rows is."""
+    """Return the channel of each of a tile's rows, where the rows are the channels."""
     tile = job.chunk + step * size.row_chunks if cfg.tile.loops else job.chunk
     return tile * cfg.tile.rows + tl.arange(0, cfg.tile.rows)
 
 
 @triton.jit
 def load_by_row(pointer, default: tl.constexpr, size, job, step, cfg: tl.constexpr):
-    """Channel rows: a parameter, shaped to broadcast against a tile."""
+    """Load a parameter for each of a tile's rows, where the rows are the channels."""
     row = rows_of(size, job, step, cfg)
     return load_vector(pointer, row, row < size.rows, default, cfg)[:, None, None]
 
@@ -238,20 +238,20 @@ def between(first_lane, begin, end, cfg: tl.constexpr):
 
 @triton.jit
 def load_mask(size, job, step, cfg: tl.constexpr):
-    """Which lanes of a tile are in vectors that hold some of the job's values."""
+    """Mask the lanes whose vectors hold some of the job's values."""
     _, mask, lane = tile_position(size, job, step, cfg)
     return mask & between(lane, 0, round_up(job.end, cfg), cfg)
 
 
 @triton.jit
 def has_edge(job, lane, cfg: tl.constexpr):
-    """Whether a ragged tile may share vectors with the spans before and after it."""
+    """Return whether a ragged tile may share vectors with the spans before and after it."""
     return (job.starts_span & (lane == 0)) | (lane + cfg.tile.span > job.length)
 
 
 @triton.jit
 def load_tile(pointer, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
-    """A tile in its stored type, which takes the fewest registers. Lanes not loaded are zero."""
+    """Load a tile in its stored type, which takes the fewest registers. Masked lanes are zero."""
     origin, _, _ = tile_position(size, job, step, cfg)
     pointers, mask = pointer + origin + job.offsets, load_mask(size, job, step, cfg)
     # In channels last, the rest of a cache line may be another program's.
@@ -274,7 +274,7 @@ def prefetch_tile(pointer, size, job, step, cfg: tl.constexpr):
 
 @triton.jit
 def every(STEP: tl.constexpr, tile):
-    """`tile.flatten()[::STEP]`, for a power of two."""
+    """Return `tile.flatten()[::STEP]`, where STEP is a power of two."""
     tile = tile.reshape(tile.numel)
     for _ in tl.static_range(STEP.bit_length() - 1):
         tile, _odd = tl.split(tile.reshape(tile.numel // 2, 2))
@@ -293,13 +293,16 @@ def zero_edges(tile, size, job, step, cfg: tl.constexpr):
 
 @triton.jit
 def centre_tile(tile, centre, size, job, step, cfg: tl.constexpr):
-    """`tile - centre`, except that lanes not loaded stay zero. It is one multiply-add a value."""
+    """Return `tile - centre` in one multiply-add a value. Masked lanes stay zero."""
     return tile - centre * upcast(load_mask(size, job, step, cfg), cfg)
 
 
 @triton.jit
 def shift_tile(tile, shift, centre, ptr, size, job, step, cfg: tl.constexpr):
-    """x + shift - centre, as a tile and what is still to subtract. Lanes not loaded stay zero."""
+    """Return x + shift - centre, as a tile and a rest to subtract from it.
+
+    Masked lanes stay zero.
+    """
     tile = upcast_tile(tile, cfg)
     if ptr.shift is not None:
         if cfg.tile.channel_rows:
@@ -313,7 +316,10 @@ def shift_tile(tile, shift, centre, ptr, size, job, step, cfg: tl.constexpr):
 
 @triton.jit
 def deviations(tile, mean, shift, ptr, size, job, step, cfg: tl.constexpr):
-    """From the mean. Where that was not taken from x + shift, their sum need not be rounded."""
+    """Return x + shift - mean.
+
+    A frozen mean is subtracted first, so that x + shift is not rounded.
+    """
     if cfg.math.source == "running":
         tile, mean = upcast_tile(tile, cfg) - mean, 0.0
     tile, rest = shift_tile(tile, shift, mean, ptr, size, job, step, cfg)
@@ -322,8 +328,8 @@ def deviations(tile, mean, shift, ptr, size, job, step, cfg: tl.constexpr):
 
 @triton.jit
 def select_affine(affine, next_affine, ptr, size, job, step, cfg: tl.constexpr):
-    """Each lane's scale and bias: its channel's, or past the span's end the next channel's."""
-    if cfg.tile.channel_rows:  # so far it has only the statistics
+    """Give each lane its channel's scale and bias, or past the span's end the next channel's."""
+    if cfg.tile.channel_rows:  # So far it has only the statistics.
         weight = load_by_row(ptr.weight, 1.0, size, job, step, cfg)
         bias = load_by_row(ptr.bias, 0.0, size, job, step, cfg)
         affine = affine[0] * weight, affine[1] * weight + bias

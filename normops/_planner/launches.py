@@ -51,7 +51,7 @@ def launches_for(
     sets = problem.samples * problem.groups
     parts = tiling.parts * (problem.width if choice.columns else 1)
     single = choice.schedule == "single"
-    leaves_errors = math.correct_mean and not single  # for `batch_sum` to correct the terms with
+    leaves_errors = math.correct_mean and not single  # `batch_sum` corrects the terms with them.
     terms, term_channels = tiling.chunks if problem.backward else 1, problem.channels
     if problem.channel_rows:
         terms, term_channels = tiling.blocks, problem.rows
@@ -62,7 +62,7 @@ def launches_for(
     errors_at = terms_at + (planes * problem.samples * terms * term_channels if sums_batch else 0)
     scratch = errors_at + (sets if sums_batch and leaves_errors else 0)
 
-    def tiled(stage: str, tiling: Tiling, merges: bool = False) -> Launch:
+    def tiled(stage: Any, tiling: Tiling, merges: bool = False) -> Launch:
         programs = problem.samples * tiling.jobs
         sizes = Sizes(
             problem.samples, problem.rows, problem.channels, problem.span, problem.width,
@@ -131,7 +131,7 @@ def _short_sets(
     sizes = short_sets.sizes_of(schedule.problem, hardware, tile, warps)
     config = Config(math, tile, LaunchConfig(norm, "short_sets", warps, hardware.nvidia))
     launches = [Launch(config, sizes.programs, sizes)]
-    if sums_batch:  # of terms that are corrected and divided by the samples already
+    if sums_batch:  # The terms are already corrected, and divided by the samples.
         terms = sizes._replace(samples=1)
         launches.append(_batch_sum(hardware.tuning, norm, replace(math, correct_mean=False), terms))
     scratch = 2 * sizes.terms * sizes.channels if sums_batch else 0
@@ -195,7 +195,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
 
 
 def _merge(tuning: Tuning, norm: str, math: MathConfig, sizes: Sizes) -> Launch:
-    """A program for each set. One warp needs no barriers, so it is quickest on few partials."""
+    """Give each set a program. One warp needs no barriers, so it is quickest on few partials."""
     warps = 1 if sizes.parts <= tuning.partials_per_warp else 4
     config = Config(
         replace(math, activation=None),
@@ -221,7 +221,7 @@ def _with_batch_sum(launch: Launch, per_thread: int, channels: int = SECTOR_CHAN
     sums = sizes.samples if config.math.per_sample and config.math.backward else 1
     if sizes.samples * sizes.terms // sums <= per_thread and not launch.grid:
         rows, channels = per_thread, WARP
-    else:  # many terms want a tall tile
+    else:  # Many terms want a tall tile.
         rows = per_thread * WARP * config.launch.warps // channels
     programs = sums * ceil_div(sizes.channels, channels)
     return launch._replace(

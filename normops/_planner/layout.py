@@ -38,7 +38,7 @@ def is_contiguous(tensor: Signature) -> bool:
 
 
 def is_channels_last(tensor: Signature) -> bool:
-    """At any rank. A tensor that is contiguous as well does not count."""
+    """This holds at any rank. A tensor that is also contiguous does not count."""
     return has_layout(tensor, channels_last(tensor.shape)) and not is_contiguous(tensor)
 
 

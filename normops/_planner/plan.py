@@ -29,7 +29,10 @@ class Copy(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Its integers are slots. The allocations take the slots after the op's arguments, in order."""
+    """A plan's integers are slots.
+
+    The allocations take the slots after the op's arguments, in order.
+    """
 
     schedule: str
     relayout: str | None
@@ -39,7 +42,7 @@ class Plan(NamedTuple):
     pointers: Tensors  # what every launch gets: a Signature with its slot, or None
     scalars: tuple[int, ...]
     copies_out: tuple[Copy, ...]
-    last_copies: tuple[Copy, ...]  # these come after the autograd node has saved its tensors
+    last_copies: tuple[Copy, ...]  # These come after the autograd node has saved its tensors.
     mutated: tuple[int, ...]  # arguments that are written to
     bumps_versions: bool  # of those
     results: tuple[int, ...]
@@ -47,7 +50,7 @@ class Plan(NamedTuple):
 
 
 def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None = None) -> Plan:
-    """`arguments` is how many the op has. A `choice` takes the place of the tuning rules."""
+    """`arguments` counts the op's arguments. A `choice` takes the place of the tuning rules."""
     allocations: list[Allocation] = []
 
     def allocate(like: Signature, zeroed: bool = False) -> Signature:
@@ -65,7 +68,8 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
         strides = (
             layout.strides_in(order, tensor.shape) if full else layout.contiguous(tensor.shape)
         )
-        misaligned = full and "signs" in tensors and not tensor.aligned  # they need whole vectors
+        # Signs need aligned vectors.
+        misaligned = full and "signs" in tensors and not tensor.aligned
         waits = name in mutated and spec.updates_last
         if misaligned or waits or not layout.has_layout(tensor, strides):
             pointers[name] = staging = allocate(tensor._replace(strides=strides))
@@ -83,7 +87,7 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
         wide = accumulation_type(spec.inputs.x.dtype)
         pointers["scratch"] = allocate(layout.dense([scratch], wide))
     if counters:
-        # New on each call: another stream or a captured graph might be counting in an old one.
+        # Each call has its own, because another stream or a graph might be using older ones.
         pointers["counters"] = allocate(layout.dense([counters], "int32"), zeroed=True)
 
     slots = {name: t.slot for name, t in (tensors | present(spec.scalars)).items()}
@@ -148,7 +152,7 @@ def problem_of(spec: Spec) -> Problem:
     span = positions if channels == 1 else strides[1]
     rows, width = positions // span, norm.width(channels)
     channel_rows = norm.per_position and strides[1] > 1 and channels > 1
-    if channel_rows:  # the dimensions outside the channels count as samples
+    if channel_rows:  # The dimensions outside the channels count as samples.
         samples, rows, channels, span, width = samples * rows, channels, span, 1, 1
     elif norm.per_position:
         samples, rows, span = samples * positions, 1, 1
@@ -188,7 +192,7 @@ def _shifts_per_sample(spec: Spec) -> bool:
 
 
 def _memory_order(spec: Spec) -> Order:
-    """The order of dimensions that the kernel can address and that needs the fewest copies."""
+    """Return the order of dimensions that the kernel can address with the fewest copies."""
     given = present(spec.inputs) | present(spec.outputs)
     tensors = [given[name] for name in FULL_SIZE if name in given]
     shape = tensors[0].shape
@@ -212,7 +216,7 @@ def _memory_order(spec: Spec) -> Order:
 
 def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[str, Launches]:
     norm, outputs, backward = spec.norm, spec.outputs, spec.direction == "backward"
-    if "dy" in spec.returns and not any(outputs):  # a gradient only passes through
+    if "dy" in spec.returns and not any(outputs):  # A gradient only passes through.
         return "none", Launches((), 0, 0)
     problem, own_statistics = problem_of(spec), norm.source == "input"
     set_values = problem.set_bytes // problem.itemsize

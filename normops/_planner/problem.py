@@ -7,7 +7,7 @@ from .tuning import HOPPER, WITHOUT_CLUSTERS, Tuning
 
 @dataclass(frozen=True)
 class Problem:
-    """Dense (samples, rows, channels, span), in sets of `width` channels of a sample."""
+    """A problem is a dense (samples, rows, channels, span) tensor, in sets of `width` channels."""
 
     samples: int
     rows: int
@@ -15,16 +15,16 @@ class Problem:
     span: int
     width: int
     itemsize: int
-    pooled: bool = False  # statistics span the batch, which is folded into the rows
+    pooled: bool = False  # Statistics span the batch, which is folded into the rows.
     backward: bool = False
-    aligned: bool = True  # every big tensor starts on a multiple of VECTOR_BYTES
+    aligned: bool = True  # Every big tensor starts on a multiple of VECTOR_BYTES.
     reduces: bool = True  # whether it has these two steps
     applies: bool = True
-    fused: bool = False  # with an activation, which takes registers
-    per_sample: bool = False  # weight and bias, or the shift, are (N, C)
+    fused: bool = False  # It has an activation, which takes registers.
+    per_sample: bool = False  # Weight and bias, or the shift, are (N, C).
     input_itemsizes: int = 0  # summed over x, dy and the residual
-    mixed: bool = False  # dy has another dtype than x
-    residual: bool = False  # or a bit mask, to read
+    mixed: bool = False  # dy has another dtype than x.
+    residual: bool = False  # It reads a residual or a bit mask.
     centred: bool = True
     shift: bool = False
     prelu: bool = False
@@ -50,7 +50,10 @@ class Problem:
 
     @property
     def known_samples(self) -> int:
-        """What a rule may count on. Forward sums a sample in the same order in any batch."""
+        """A rule may count on this many samples.
+
+        Forward must sum a sample the same way in any batch.
+        """
         return self.samples if self.backward else 1
 
     @property
@@ -63,7 +66,7 @@ class Problem:
 
     @property
     def uneven(self) -> bool:
-        """Whether the width is no power of two."""
+        """Return whether the width is no power of two."""
         return self.width & (self.width - 1) != 0
 
 
@@ -73,7 +76,7 @@ class Hardware:
 
     multiprocessors: int = 64
     l2_bytes: int = 0
-    nvidia: bool = False  # programs may wait for earlier ones, and may prefetch
+    nvidia: bool = False  # Programs may wait for earlier ones, and may prefetch.
     lanes: int = 32  # of a warp
     pdl: bool = False  # programmatic dependent launch
     cluster: int = 1  # the most programs in a thread block cluster

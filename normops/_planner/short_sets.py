@@ -8,16 +8,16 @@ from .tiling import MAX_OFFSET, ceil_div, power_of_two
 from .tuning import VECTOR_BYTES, WARP, Tile
 
 MIN_VALUES_PER_THREAD = 8
-MAX_WARPS = 8  # more would have too few registers each, unless one set needs them
-MAX_SET = 8192  # values with their padding, of which the registers hold no more
+MAX_WARPS = 8  # More would have too few registers each, unless one set needs them.
+MAX_SET = 8192  # The registers hold no more values than this, with their padding.
 MAX_SETS_PER_THREAD = 8
-MAX_PREFETCHED = 72 * 2**10  # bytes of shared memory; chips that prefetch have at least 99 KiB
-MAX_STEPS = 64  # the rounding error of a program's sums grows with its tiles
-SCRATCH_SHARE, FREE_SCRATCH = 10, 2**20  # terms stay under a tenth of the input and these bytes
+MAX_PREFETCHED = 72 * 2**10  # Every chip that prefetches has 99 KiB of shared memory or more.
+MAX_STEPS = 64  # The rounding error of a program's sums grows with its tiles.
+SCRATCH_SHARE, FREE_SCRATCH = 10, 2**20  # Terms stay under a tenth of the input and these bytes.
 
 
 def fits(problem: Problem, hardware: Hardware, wanted: Tile) -> bool:
-    """Whether a set stays in registers, and the samples share their parameters."""
+    """Return whether a set stays in registers, and the samples share their parameters."""
     values = power_of_two(problem.rows) * power_of_two(problem.width * problem.span)
     if values > MAX_SET or problem.pooled or problem.per_sample or problem.prelu:
         return False
@@ -25,8 +25,9 @@ def fits(problem: Problem, hardware: Hardware, wanted: Tile) -> bool:
 
 
 def tile_of(problem: Problem, hardware: Hardware, wanted: Tile) -> tuple[TileConfig, int]:
-    """And its warps, which are more than wanted if a line of sets needs them. Neither
-    depends on the number of samples.
+    """Return the tile and its warps, which are more than wanted if a line of sets needs them.
+
+    Neither depends on the number of samples.
     """
     length = problem.width * problem.span
     rows, span = power_of_two(problem.rows), power_of_two(length)
@@ -64,7 +65,7 @@ def _values(tile: TileConfig) -> int:
 
 
 def can_prefetch(problem: Problem, tile: TileConfig, tiles: int) -> bool:
-    """Whether shared memory holds that many tiles, with their statistics."""
+    """Return whether shared memory holds that many tiles, with their statistics."""
     statistics = 3 * max(problem.itemsize, 4) * tile.samples * tile.groups
     return tiles * (_values(tile) * problem.input_itemsizes + statistics) <= MAX_PREFETCHED
 

@@ -12,11 +12,14 @@ from .spec import ITEMSIZE, Norm, Signature
 from .tiling import power_of_two
 from .tuning import VECTOR_BYTES
 
-ACTIVATIONS = "relu", "leaky_relu"  # whose derivative needs only the sign
+ACTIVATIONS = "relu", "leaky_relu"  # Their derivatives need only the sign.
 
 
 def signs_for(norm: Norm, x: Signature) -> Signature | None:
-    """None where x has another order, or is tiled across its channels."""
+    """Describe the bit mask.
+
+    Return None if x has another order, or is tiled across its channels.
+    """
     (samples, channels), positions = x.shape[:2], math.prod(x.shape[2:])
     widest, width = VECTOR_BYTES // ITEMSIZE[x.dtype], norm.width(channels)
     if norm.per_position:

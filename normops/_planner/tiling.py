@@ -16,7 +16,7 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def power_of_two(value: int) -> int:
-    """The smallest one that is at least `value`."""
+    """Return the smallest power of two that is at least `value`."""
     return 1 << (value - 1).bit_length()
 
 
@@ -47,7 +47,7 @@ class Tiling:
 
     @property
     def jobs(self) -> int:
-        """Per sample."""
+        """This counts the jobs of one sample."""
         return self.blocks * self.parts
 
     @property
@@ -58,7 +58,7 @@ class Tiling:
 def fit(
     problem: Problem, hardware: Hardware, tile: Tile, steps: int = 1, programs_per_set: int = 0
 ) -> Tiling:
-    """Jobs of about `steps` tiles each, or else at most `programs_per_set` jobs to a set."""
+    """Cut the problem into jobs of about `steps` tiles, or at most `programs_per_set` a set."""
     vector, rows, channels, span, block_groups = (
         _channels_last(problem, tile, programs_per_set)
         if problem.channels_last
@@ -95,7 +95,7 @@ def fit(
 
 
 def rows_to_join(problem: Problem, line: int) -> int:
-    """How many of BatchNorm's rows, side by side, come closest to ending where a line does."""
+    """Return how many of BatchNorm's rows, side by side, come closest to whole cache lines."""
     row = problem.channels * problem.itemsize
     if not (problem.pooled and problem.channels_last) or line % row == 0:
         return 1
@@ -110,14 +110,14 @@ def straddles(problem: Problem, tiling: Tiling) -> bool:
     """Return whether every vector lies in one set and in at most two spans."""
     return (
         is_ragged(problem, tiling.vector)
-        and not (problem.shift or problem.prelu)  # only weight and bias follow a vector across
+        and not (problem.shift or problem.prelu)  # Only weight and bias follow a vector across.
         and problem.width * problem.span % tiling.vector == 0
         and tiling.vector < problem.span
     )
 
 
 def _reach(problem: Problem, vector: int) -> int:
-    """Lanes that a span needs: a ragged one may start anywhere in its first vector."""
+    """Count the lanes that a span needs. A ragged span may start anywhere in its first vector."""
     return problem.span + vector - 1 if is_ragged(problem, vector) else problem.span
 
 
@@ -131,7 +131,7 @@ def _values(problem: Problem, tile: Tile, vector: int) -> int:
 
 
 def _groups_within(problem: Problem, channels: int, vector: int) -> int:
-    """The most whole groups that fit in `channels` and end on a vector boundary."""
+    """Return the most whole groups that fit in `channels` and end on a vector boundary."""
     groups = min(channels // problem.width, problem.groups)
     if problem.uneven:
         groups = min(groups, MAX_UNEVEN_GROUPS)

@@ -34,7 +34,7 @@ class NormOps(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        if torch.compiler.is_compiling():  # compiled autograd, which cannot trace the guard below
+        if torch.compiler.is_compiling():  # Compiled autograd cannot trace the context below.
             return None, *ctx.op(grad, *saved, *ctx.rest)
         with _compat.no_torch_function():
             return None, *ctx.op(grad, *saved, *ctx.rest)

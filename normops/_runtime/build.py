@@ -33,7 +33,7 @@ class BuildError(Exception):
 
 
 def library_path() -> Path:
-    """Named for all that the binary depends on, so an upgrade never finds an old one."""
+    """The name covers all that the binary depends on, so an upgrade never finds an old one."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "normops"
     facts = torch.__version__, torch.version.git_version, platform.machine(), platform.libc_ver()
     key = hashlib.sha256(SOURCE.read_bytes() + repr((facts, FLAGS)).encode()).hexdigest()[:16]
@@ -61,8 +61,8 @@ def command(output: Path, *flags: str) -> list[str]:
 
 
 def build(path: Path) -> None:
-    """Returns once `path` is intact. Of several processes, one compiles and the others wait."""
-    import fcntl  # which Windows, where normops only has to import, lacks
+    """Return once `path` is intact. Of several processes, one compiles and the others wait."""
+    import fcntl  # Windows lacks this module, and never builds.
 
     command(path)  # This raises if there is no compiler.
     try:
@@ -76,7 +76,7 @@ def build(path: Path) -> None:
                 work = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
             if is_intact(path):
                 return
-            shutil.rmtree(work, ignore_errors=True)  # what a killed build left
+            shutil.rmtree(work, ignore_errors=True)  # A killed build may have left it.
             work.mkdir()
             try:
                 _compile(command(work / path.name), work)

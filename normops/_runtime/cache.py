@@ -42,8 +42,10 @@ def forced(wanted: Choice | None) -> Iterator[None]:
 
 
 class Cache:
-    """Calls `make(*described)` once for each distinct call of an op. In `described`, a Signature
-    stands for each tensor, a Scalar for each float, and a tuple for each list.
+    """The cache calls `make(*described)` once for each distinct call of an op.
+
+    In `described`, a Signature stands for each tensor, a Scalar for each float, and a tuple for
+    each list.
     """
 
     def __init__(self, op: Any, make: Callable[..., Any]) -> None:
@@ -75,7 +77,7 @@ class Cache:
         with _compat.unobserved():
             found = self._made(context, *map(self._describe, range(len(args)), args))
         matches = _compat.tensor_guards(present)
-        if matches(*present):  # they never pass a tensor that is given twice
+        if matches(*present):  # The guards never pass a tensor that is given twice.
             entries[:] = (matches, found), *entries[: MAX_ALIKE - 1]
         return found
 

@@ -21,7 +21,7 @@ def is_interpreted() -> bool:
 
 
 def is_nvidia(device: torch.device) -> bool:
-    """Whether kernels are compiled for an NVIDIA GPU, and so may use what only those have."""
+    """Return whether kernels are compiled for an NVIDIA GPU, and so may use its own features."""
     return device.type == "cuda" and not torch.version.hip and not is_interpreted()
 
 
@@ -62,7 +62,7 @@ def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]
 
 
 def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], torch.Tensor]:
-    """A function from shape, strides and dtype to a new tensor on `device`.
+    """Return a function from a shape, strides and a dtype to a new tensor on `device`.
 
     A CUDA device must be the current one when it is called.
     """

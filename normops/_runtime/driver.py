@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any
 
-# From cuda.h.
+# These constants are from cuda.h.
 DEVICE_MAX_SHARED_BYTES, DEVICE_CLUSTER_LAUNCH = 97, 120
 FUNCTION_MAX_DYNAMIC_SHARED_BYTES, FUNCTION_NON_PORTABLE_CLUSTERS = 8, 14
 LAUNCH_CLUSTER_DIMENSION, LAUNCH_CLUSTER_SCHEDULING, LAUNCH_PROGRAMMATIC_SERIALIZATION = 4, 5, 6
 CLUSTER_SCHEDULING_SPREAD = 1
 PARAMETER_BUFFER, PARAMETER_BUFFER_SIZE = 1, 2
-DEFAULT_SHARED_BYTES = 48 * 1024  # a kernel must ask for more
+DEFAULT_SHARED_BYTES = 48 * 1024  # A kernel must ask for more.
 
 _ATTRIBUTE = struct.Struct("i4x3I52x")  # CUlaunchAttribute
 _CONFIG = struct.Struct("7I2PI4x")  # CUlaunchConfig
@@ -47,7 +47,7 @@ def _call(name: str, *args: Any) -> None:
 
 
 def _query(name: str, kind: Any, *args: Any, last: bool = False) -> Any:
-    """For the calls that give their result through the first parameter, or through the last."""
+    """Call a function that gives its result through its first parameter, or through its last."""
     result = kind()
     _call(name, *((*args, byref(result)) if last else (byref(result), *args)))
     return result.value
@@ -118,13 +118,13 @@ def _attributes(cluster: int, pdl: bool) -> tuple[Any, int]:
 
 
 def attributes(cluster: int = 1, pdl: bool = False) -> tuple[int, int]:
-    """The address and the length of an array that lives as long as the process."""
+    """Return the address and the length of an array that lives as long as the process."""
     array, count = _attributes(cluster, pdl)
     return ctypes.addressof(array), count
 
 
 def max_cluster(function: int, threads: int, shared: int) -> int:
-    """How many of its blocks the current context can run together."""
+    """Return how many of the function's blocks the current context can run as one cluster."""
     config = _CONFIG.pack(1, 1, 1, threads, 1, 1, shared, 0, *attributes())
     return _query("cuOccupancyMaxPotentialClusterSize", c_int, c_void_p(function), config)
 

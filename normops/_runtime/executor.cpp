@@ -129,7 +129,7 @@ c10::OperatorHandle find_op(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(), overload);
 }
 
-// As in router.py.
+// This is the twin of the function in router.py.
 bool has_stray_stride(const Tensor& x) {
   auto n = x.sizes();
   bool has_one = n.size() == 3 && (n[0] == 1 || n[1] == 1 || n[2] == 1);
@@ -207,7 +207,7 @@ bool describe(const IValue& value, Key& key) {
     key.push_back(value.toListRef().size() + 1);
     for (const auto& item : value.toListRef())
       if (!describe(item, key)) return false;
-  } else if (!value.isDouble()) {  // a plan serves any float
+  } else if (!value.isDouble()) {  // A plan serves any float.
     return false;
   }
   return true;
@@ -250,7 +250,7 @@ class Cache {
     return young_[std::string(bytes(key))] = std::move(plan);
   }
 
-  std::mutex mutex_;  // never held during a call into Python, so it cannot deadlock with the GIL
+  std::mutex mutex_;  // No call into Python holds this, so it cannot deadlock with the GIL.
   std::unordered_map<std::string, Entry, Hash, std::equal_to<>> young_, old_;
 };
 
@@ -370,7 +370,7 @@ struct NormOps : torch::autograd::Function<NormOps> {
     const Values& values;
   };
 
-  static constexpr bool is_traceable = true;  // backward is one op, which has a fake kernel
+  static constexpr bool is_traceable = true;  // Backward is one op, which has a fake kernel.
 
   static Tensor attach(const Plan& plan, const Values& values) {
     for (auto [target, source] : plan.derivative->copies)
@@ -418,7 +418,7 @@ struct NormOps : torch::autograd::Function<NormOps> {
     variable_list results;
     for (size_t bit = 0; bit < stack.size(); ++bit)
       if (rest.back().toInt() >> bit & 1) results.push_back(std::move(stack[bit]).toTensor());
-    results.emplace_back();  // for the Call
+    results.emplace_back();  // The Call has no gradient.
     return results;
   }
 };

@@ -26,7 +26,7 @@ class CompiledPlan:
         self, spec: Spec, where: torch.device, arguments: int, choice: Choice | None = None,
         hardware: Hardware | None = None,
     ) -> None:  # fmt: skip
-        launcher = importlib.import_module("normops._runtime.launcher")  # which imports Triton
+        launcher = importlib.import_module("normops._runtime.launcher")  # It imports Triton.
         hardware = hardware or launcher.hardware_here(where)
         try:
             self.plan = plan(spec, hardware, arguments, choice)
@@ -50,7 +50,7 @@ class CompiledPlan:
         return self.spec.norm.name, self.spec.direction
 
     def __call__(self, args: Sequence[Any], records: bool = False) -> Any:
-        """Returns what the op does. With `records`, its first result gets an autograd node."""
+        """Return what the op returns. With `records`, the first result gets an autograd node."""
         if self.gpu is not None and self.gpu != _compat.current_device():
             with torch.cuda.device(self.gpu):
                 return self(args, records)
@@ -92,5 +92,5 @@ class CompiledPlan:
 
 
 def _copy(target: Tensor, source: Tensor) -> None:
-    # Through `data`, which hides it from autograd and leaves version counters alone.
+    # Going through `data` hides the copy from autograd, and leaves version counters alone.
     Tensor.copy_(target.data, source.data)

@@ -26,7 +26,10 @@ MODE = "a dispatch mode is active"
 
 
 def obstacle(keys: int, tensors: Sequence[Tensor | None]) -> str | None:
-    """Why a call is not plain. `keys` are the dispatcher's, of all arguments and modes."""
+    """Return why a call is not plain.
+
+    `keys` are the dispatch keys of all its arguments and modes.
+    """
     if keys & AUTOGRAD and _compat.has_tangent(tensors):
         return "an input has a forward-mode tangent"
     if not keys & UNUSUAL:
@@ -42,7 +45,7 @@ def obstacle(keys: int, tensors: Sequence[Tensor | None]) -> str | None:
 
 
 def can_hold_op(values: Sequence[Any]) -> bool:
-    """Whether an op of ours may stand for the computation: nothing needs to see into it."""
+    """Return whether an op of ours may stand for the call, because nothing must see into it."""
     tensors = [value for value in values if isinstance(value, Tensor)]
     ordinary = all(_compat.is_traced(t) or not _compat.keys_of(t) & UNUSUAL for t in tensors)
     return ordinary and not _compat.has_tangent(tensors)

@@ -32,7 +32,7 @@ log = logging.getLogger("normops")
 
 # A parameter's type in PTX, as a character of `struct`.
 PTX_TYPES = {"u32": "i", "s32": "i", "b32": "i", "u64": "q", "s64": "q", "b64": "q", "f64": "d"}
-SHARED_PAGE = 1024  # bytes; static shared memory takes at most one
+SHARED_PAGE = 1024  # Static shared memory takes at most this many bytes.
 
 # Triton publishes a compiled kernel to other threads before it has loaded it.
 _compiling = threading.Lock()
@@ -45,7 +45,7 @@ class NoDirectLaunch(Exception):
 
 
 class _MockTensor:
-    """All that Triton's compiler reads of a tensor."""
+    """This has all that Triton's compiler reads of a tensor."""
 
     def __init__(self, like: Any) -> None:
         self.dtype = getattr(torch, like.dtype)
@@ -69,7 +69,7 @@ def run_kernel(
     gpu: bool,
     warmup: bool = False,
 ) -> Any:
-    """Triton's ordinary launch. With `warmup` it only compiles."""
+    """Launch the kernel through Triton. With `warmup`, only compile it."""
     options = _options(gpu)
     if config.launch.pdl:
         options["launch_pdl"] = True
@@ -80,13 +80,13 @@ def run_kernel(
 
 
 def probe(gpu: bool) -> None:
-    """Raises if Triton cannot compile and load a kernel for the current device."""
+    """Raise if Triton cannot compile and load a kernel for the current device."""
     with _compiling:
         _load_in_triton(empty_kernel.warmup(grid=(1,), **_options(gpu)))
 
 
 def _load_in_triton(kernel: Any) -> None:
-    if kernel is not None:  # the interpreter compiles nothing
+    if kernel is not None:  # The interpreter compiles nothing.
         kernel.run  # noqa: B018
 
 
@@ -137,7 +137,7 @@ def _in_context(device: torch.device) -> Iterator[None]:
 
 
 def launcher_for(plan: Plan, device: torch.device) -> "DirectLauncher | OrdinaryLauncher":
-    """Loads every kernel before any runs, so that a failure leaves no buffer half updated."""
+    """Load every kernel before any runs, so that a failure leaves no buffer half updated."""
     with _compiling, made_current(device):
         kernels = compile_plan(plan, device.type == "cuda")
         if launches_directly(device):
@@ -161,13 +161,13 @@ def _size_types(sizes: Sizes) -> str:
 
 
 def parameter_types(plan: Plan, sizes: Sizes) -> str:
-    """What a direct launch passes: pointers, scalars, sizes, and Triton's two unused buffers."""
+    """List what a direct launch passes: pointers, scalars, sizes, and two unused buffers."""
     pointers = sum(pointer is not None for pointer in plan.pointers)
     return "P" * pointers + "d" * len(plan.scalars) + _size_types(sizes) + "PP"
 
 
 def mismatch(kernel: Any, types: str) -> str | None:
-    """Why the compiled kernel would not understand parameters of these types."""
+    """Return why the compiled kernel would not understand parameters of these types."""
     if "ptx" not in kernel.asm:
         return "Triton's cache keeps no PTX to check them against"
     entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", kernel.asm["ptx"], re.DOTALL)
@@ -183,7 +183,7 @@ def mismatch(kernel: Any, types: str) -> str | None:
 
 
 def shared_bytes(kernel: Any, launch: Launch) -> int:
-    """Triton's come first, up to a page further on than `_kernels/shared.py` counts from."""
+    """Triton's own shared memory comes first, up to a page after `shared.py`'s origin."""
     if not launch.shared:
         return kernel.metadata.shared
     return SHARED_PAGE * (1 + ceil_div(kernel.metadata.shared, SHARED_PAGE)) + launch.shared

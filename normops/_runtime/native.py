@@ -43,7 +43,7 @@ class Native:
         self._started = False
         self._built: Path | None = None
         self._builder: threading.Thread | None = None
-        self._ops: Any = None  # the executor's, once it is loaded
+        self._ops: Any = None  # These are the executor's ops, once it is loaded.
         self._offers: list[_Offer] = []
         self._planners: list[Callable[[Sequence[Any], bool], Any]] = []
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()

@@ -16,7 +16,7 @@ BACKENDS = {"cuda": "CUDA", "cpu": "CPU"}
 
 
 class Registry:
-    """One `Library` of kernels for one type of device. C++ takes over those that it can."""
+    """A registry is one `Library` of kernels for one type of device. C++ takes over what it can."""
 
     def __init__(self, namespace: str, device: str) -> None:
         self.device, self._backend = device, BACKENDS.get(device, "PrivateUse1")
@@ -26,17 +26,17 @@ class Registry:
         self._closed = False
 
     def leaf(self, kernel: Override) -> None:
-        """Below autograd, which keeps stock's derivative."""
+        """Register below autograd, so that the op keeps stock's derivative."""
         self._add(kernel, [self._backend])
 
     def composite(self, kernel: Override | Redirect) -> None:
-        """In autograd's place, and at the backend key for inference mode, which skips autograd."""
+        """Register in autograd's place, and at the backend key for inference mode."""
         key = f"Autograd{self._backend}"
         if isinstance(kernel, Override) or not _compat.python_registration(kernel.op, key):
             self._add(kernel, [self._backend, key])
 
     def autocast(self, kernel: Override) -> None:
-        """In place of autocast's rule for the op, on devices that have one."""
+        """Register in place of autocast's rule for the op, on devices that have such a rule."""
         key = f"Autocast{self._backend}"
         if _compat.has_kernel(kernel.op, key) and not _compat.python_registration(kernel.op, key):
             self._add(kernel, [key])

@@ -14,12 +14,14 @@ from .executor import CompiledPlan
 from .native import native
 from .validation import REASONS, Declined
 
-Below = Callable[..., Any]  # takes the key set and the op's arguments
+Below = Callable[..., Any]  # It takes the key set and the op's arguments.
 
 
 class Override:
-    """Serves `op` with the plan of `describe(...)`, which takes the op's arguments as `cache.Cache`
-    describes them, and returns a Spec or raises Declined.
+    """An override serves `op` with the plan of `describe(...)`.
+
+    That function takes the op's arguments as `cache.Cache` describes them, and returns a Spec or
+    raises Declined.
 
     Args:
         norm: what it counts as. None takes that from the op's argument of this name.
@@ -52,9 +54,9 @@ class Override:
         self.number = native.enrol(self._plan_for_native)
 
     def __call__(self, below: Below, keyset: Any, *args: Any) -> Any:
-        if len(args) < len(self.defaults):  # the dispatcher drops trailing default values
+        if len(args) < len(self.defaults):  # The dispatcher drops trailing default values.
             args += self.defaults[len(args) :]
-        with _compat.no_torch_function():  # a subclass must not see what we do
+        with _compat.no_torch_function():  # A subclass must not see what we do.
             results = self._serve(keyset, args)
             return below(keyset, *args) if results is None else results
 
@@ -78,7 +80,7 @@ class Override:
             return None
         if under_mode:
             return under_mode(found.spec, args)
-        if records and not found.plan.derivative:  # as in double backward
+        if records and not found.plan.derivative:  # Double backward gets here.
             return None
         if native.pending:
             native.poll(args[0].device)
@@ -105,7 +107,7 @@ class Override:
         with _compat.no_torch_function():
             found = self.cache.find(args)
             if type(found) is Declined:
-                return None  # the call comes back through `__call__`
+                return None  # The call comes back through `__call__`.
             if _report.active and (found.plan.derivative or not records):
                 self._record_plan(found, args, "C++")
             return found.as_data()
@@ -136,8 +138,10 @@ class Override:
 
 
 def _has_stray_stride(x: Tensor) -> bool:
-    """On a dimension of size 1. cuDNN resets it, and stock's own kernel keeps it, which at rank 3
-    can turn a later convolution to channels last.
+    """Look for an odd stride on a dimension of size 1.
+
+    cuDNN resets such a stride. Stock's own kernel keeps it, which at rank 3 can turn a later
+    convolution to channels last.
     """
     shape = Tensor.size(x)
     has_one = len(shape) == 3 and any(type(size) is int and size == 1 for size in shape)
@@ -145,13 +149,15 @@ def _has_stray_stride(x: Tensor) -> bool:
 
 
 class Redirect:
-    """Serves `op` with `target`, which takes the same arguments, if the first has at most
-    `max_rank` dimensions. Each result that `target` lacks is an empty tensor of bytes.
+    """A redirect serves `op` with `target`, which takes the same arguments, up to `max_rank`.
+
+    Each result that `target` lacks is an empty tensor of bytes.
     """
 
     def __init__(self, op: Any, target: Any, missing: int, max_rank: int) -> None:
         self.op, self.target, self.missing, self.max_rank = op, target, missing, max_rank
-        self.function = getattr(torch, target.overloadpacket.__name__)  # quicker than the op
+        # This is quicker than the op.
+        self.function = getattr(torch, target.overloadpacket.__name__)
 
     def __call__(self, below: Below, keyset: Any, *args: Any) -> Any:
         with _compat.no_torch_function():

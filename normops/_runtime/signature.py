@@ -17,7 +17,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def describe(tensor: Any) -> Signature:
-    """Without a look at its memory, so the tensor may be a fake one."""
+    """This does not look at the tensor's memory, so the tensor may be a fake one."""
     shape, strides = tuple(Tensor.size(tensor)), Tensor.stride(tensor)
     return Signature(shape, strides, name_of(tensor.dtype), tensor.device)
 
@@ -33,12 +33,12 @@ def _meta(tensor: Signature) -> Tensor:
 
 
 def preserved(tensor: Signature) -> Strides:
-    """The strides of `torch.empty_like`."""
+    """Return the strides of `torch.empty_like`."""
     return tensor.strides if layout.is_dense(tensor) else torch.empty_like(_meta(tensor)).stride()
 
 
 def suggested(tensor: Signature) -> Strides:
-    """The strides of ATen's `suggest_memory_format`."""
+    """Return the strides of ATen's `suggest_memory_format`."""
     name = CHANNELS_LAST.get(len(tensor.shape))
     if name and torch.ops.aten.is_strides_like_format(_meta(tensor), getattr(torch, name)):
         return layout.channels_last(tensor.shape)
@@ -46,6 +46,6 @@ def suggested(tensor: Signature) -> Strides:
 
 
 def kept(tensor: Signature) -> Strides:
-    """Channels last, at any rank, if the tensor is; contiguous otherwise."""
+    """Return channels-last strides, at any rank, if the tensor has them, or contiguous ones."""
     last = layout.is_channels_last(tensor)
     return layout.channels_last(tensor.shape) if last else suggested(tensor)

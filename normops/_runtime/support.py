@@ -32,7 +32,7 @@ def warn_once(reason: str, stacklevel: int = 1) -> None:
 
 
 def host_obstacle(device_type: str) -> str | None:
-    """The cause and the cure, as far as they show without touching a device."""
+    """Return why Triton cannot work and what would help, as far as that shows without a device."""
     if not importlib.util.find_spec("triton"):
         return "Triton is not installed. Install a GPU build of torch, which brings it."
     # The count comes from NVML. `is_available` starts CUDA, which a forked child then cannot use.
@@ -41,7 +41,7 @@ def host_obstacle(device_type: str) -> str | None:
     return _triton_obstacle(device_type, is_interpreted())
 
 
-@functools.cache  # a scope may be entered on every step
+@functools.cache  # A scope may be entered on every step.
 def _triton_obstacle(device_type: str, interpreted: bool) -> str | None:
     try:
         inspect.getsource(importlib.import_module("normops._kernels.stages"))
@@ -68,13 +68,13 @@ def _triton_obstacle(device_type: str, interpreted: bool) -> str | None:
 
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run on this device, if they cannot."""
+    """Return why the kernels cannot run on this device, if they cannot."""
     with _compat.unobserved():
         return host_obstacle(device.type) or _device_obstacle(device)
 
 
 def _device_obstacle(device: torch.device) -> str | None:
-    """A kernel that does nothing shows it, so that a real kernel's failure is never excused."""
+    """Try a kernel that does nothing, so that a real kernel's failure is never excused."""
     if is_interpreted():
         return None
     if is_nvidia(device) and torch.cuda.get_device_capability(device) < OLDEST_NVIDIA:

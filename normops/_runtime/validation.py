@@ -15,7 +15,10 @@ REASONS = {
 
 
 class Declined(Exception):
-    """The call is stock's. A reason outside REASONS is only for `explain()`, and may be empty."""
+    """The call is left to stock.
+
+    A reason outside REASONS is only for `explain()`, and may be empty.
+    """
 
     def __init__(self, reason: str, spared_by: str | None = None) -> None:
         self.reason, self.spared_by = reason, spared_by
@@ -50,7 +53,7 @@ def validate(norm: Norm, tensors: Tensors, vectors: tuple[str, ...] = ()) -> Non
         Dtype.ANY: list(ITEMSIZE),
     }
     rows = [(name, Shape.CHANNELS, Dtype.SAME_ACCUMULATION) for name in vectors]
-    for name, shape, dtype, *_ in (*OPERANDS, *rows):
+    for name, shape, dtype in [(each.name, each.shape, each.dtype) for each in OPERANDS] + rows:
         if name in given:
             require(given[name].shape in shapes[shape] and given[name].dtype in dtypes[dtype])
     require(("running_mean" in given) == ("running_var" in given))
@@ -62,6 +65,6 @@ def is_like(x: Signature, other: Signature) -> bool:
 
 
 def share_type(x: Signature, tensors: Iterable[Signature | None], mixed: bool = True) -> bool:
-    """Whether all that are there have x's dtype or, if `mixed`, all its accumulation type."""
+    """Return whether the tensors all have x's dtype or, if `mixed`, all its accumulation type."""
     dtypes = {tensor.dtype for tensor in tensors if tensor}
     return dtypes <= {x.dtype} or (mixed and dtypes == {accumulation_type(x.dtype)})

@@ -91,7 +91,7 @@ class Operators(Attributes):
         raise Refusal(f"it compares, hashes, formats or converts {name_of(value)}")
 
     def as_key(self, value: Any) -> Any:
-        if type(value) is Traced and self.variable(value):  # an input has one `Traced`
+        if type(value) is Traced and self.variable(value):  # An input has one `Traced`.
             return value
         return self.plain(value, objects=True)
 

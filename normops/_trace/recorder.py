@@ -135,7 +135,7 @@ class Recorder:
 
     def _note_draws(self, op: Any, arguments: dict[str, Any]) -> None:
         if torch.Tag.nondeterministic_seeded in op.tags:
-            self.draws |= arguments.get("dropout_p") != 0  # attention has the tag in any case
+            self.draws |= arguments.get("dropout_p") != 0  # Attention has the tag in any case.
 
     def _traced(self, name: str, node: fx.Node, result: Any) -> Any:
         node.meta["example_value"] = result

@@ -18,7 +18,7 @@ from .guards import ARGUMENTS
 from .operators import Operators
 from .values import DESCRIPTORS, Raised, Refusal, name_of
 
-MAX_STEPS = 2_000_000  # instructions; Stable Diffusion's UNet takes a tenth of this
+MAX_STEPS = 2_000_000  # This bounds the instructions of one trace.
 HASHABLE = types.FunctionType, types.BuiltinFunctionType, type, *DESCRIPTORS, np.ufunc
 
 

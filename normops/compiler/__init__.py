@@ -18,6 +18,6 @@ def backend(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
 ) -> Any:
-    """A Dynamo backend. `mode` and `options` are `torch.compile`'s, and go to Inductor."""
+    """This is a Dynamo backend. `mode` and `options` are `torch.compile`'s, and go to Inductor."""
     rewrite(module)
     return _compat.inductor(module, example_inputs, mode, options)

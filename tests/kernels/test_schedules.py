@@ -124,10 +124,12 @@ def test_a_tall_tile_of_short_planes(plane):
 @on_schedules(
     {
         "channel": Trial("channel", (2, 1, 2, 3), route="functional"),
+        "fp64": Trial("channel", (3, 1, 2), dtype=F64, route="functional"),
         "group": Trial("group", (9, 4), 4, route="functional"),
     }
 )
 def test_a_set_of_one_value_has_no_gradient(trial):
+    """Once compiled, a fused multiply-add would leave its rounding there."""
     assert not trial.check(DEVICE)["dx"].any()
 
 

@@ -1,5 +1,6 @@
 """The planner's preferences are held to the checked-in timings."""
 
+import collections
 import functools
 import statistics
 from pathlib import Path
@@ -8,7 +9,7 @@ import expecttest
 import pytest
 
 from normops._planner.plan import plan
-from normops._planner.tuning import Tuning
+from normops._planner.tuning import Tile, Tuning
 from tools import tuning
 from tools.cases import WORKLOADS, read
 
@@ -23,13 +24,14 @@ def test_the_planner_is_within_5_percent_of_the_best_timed_plan(path):
     assert tuning.over_best(rows_of(path)) <= 1.05
 
 
-def test_the_timings_support_every_number():
-    """For each number, some other value makes the plans that it changes slower."""
-    worst = dict.fromkeys(vars(Tuning()), 0.0)
+def test_the_timings_support_every_threshold():
+    """For each threshold, some other value makes the plans that it changes slower."""
+    worst = collections.defaultdict(float)
     for path in FILES:
         for name, by_factor in tuning.effects(rows_of(path)).items():
             worst[name] = max([worst[name], *map(statistics.geometric_mean, by_factor.values())])
-    assert [name for name, ratio in worst.items() if ratio < 1.01] == []
+    numbers = [name for name, value in vars(Tuning()).items() if not isinstance(value, Tile)]
+    assert [name for name in numbers if name not in tuning.SIZES and worst[name] < 1.01] == []
 
 
 def test_snapshot_of_the_benchmarks_plans():

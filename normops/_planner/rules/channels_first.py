@@ -154,7 +154,7 @@ class ChannelsFirst(Rules):
         if self.hardware.nvidia and exceeds_l2 and p.set_bytes <= l2 / t.pipelined_sets:
             lag = l2 // (t.lag_shares * (2 if p.backward else 1))  # Backward reads two tensors.
             return Choice("pipelined", tile, 2 if p.pooled else steps, lag_bytes=lag)
-        # A wider group's backward has a `batch_sum`, which shares apply's launch only after a merge.
+        # A wider group's backward has a `batch_sum`, which can join apply only after a merge.
         if p.set_bytes > t.two_stage_first or (p.backward and p.width > 1):
             return Choice("three_stage", tile, steps, tile)
         if p.backward:
