@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -385,6 +386,7 @@ class watching_ops(TorchDispatchMode):
 MODULE_CALL, STOCK_CALL = torch.nn.Module.__call__, torch.nn.Module._call_impl
 CALL_OVERRIDE = "_compiled_call_impl"
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_hooks_of = operator.attrgetter(*HOOKS)
 
 
 def call_override(module: Any) -> Any:
@@ -413,8 +415,7 @@ def stock_call(module: Any, args: Any, kwargs: Any) -> Any:
 
 
 def has_hooks(module: Any) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+    return any(_hooks_of(module))
 
 
 def is_watched() -> bool:

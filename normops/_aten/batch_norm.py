@@ -7,17 +7,8 @@ import torch
 
 from .._kernels.arguments import Scalars
 from .._operands import Tensors
-from .._planner import layout
-from .._planner.spec import (
-    Maybe,
-    Norm,
-    Scalar,
-    Signature,
-    Spec,
-    Strides,
-    accumulation_type,
-    source_of,
-)
+from .._planner import layout, spec
+from .._planner.spec import Maybe, Norm, Scalar, Signature, Spec, Strides
 from .._runtime.registry import Registry
 from .._runtime.router import Override, Redirect
 from .._runtime.signature import preserved, suggested
@@ -79,13 +70,15 @@ def native_batch_norm(
     input: Signature, weight: Maybe, bias: Maybe, running_mean: Maybe, running_var: Maybe,
     training: bool, momentum: Scalar, eps: Scalar,
 ) -> Spec:  # fmt: skip
-    norm = Norm(NAME, source=source_of(training))
+    norm = Norm(NAME, source=spec.source_of(training))
     affine, running = (_flat(weight), _flat(bias)), (running_mean, running_var)
     validate(norm, inputs := Tensors(input, *affine, *running))
     require((training or running_mean) and _has_stock_types(input, affine, running))
     cpu = input.device.type == "cpu"
     dtype = (
-        (weight or bias or running_mean or input).dtype if cpu else accumulation_type(input.dtype)
+        (weight or bias or running_mean or input).dtype
+        if cpu
+        else spec.accumulation_type(input.dtype)
     )
     saved, nothing = layout.dense(input.shape[1:2], dtype), layout.dense((0,), dtype)
     out = input._replace(strides=_cpu_strides(input) if cpu else preserved(input))
@@ -118,7 +111,7 @@ def native_batch_norm_backward(
     save_mean: Maybe, save_invstd: Maybe, train: bool, eps: Scalar, output_mask: tuple[bool, ...],
     *, keep_layout: bool,
 ) -> Spec:  # fmt: skip
-    norm = Norm(NAME, source=source_of(train))
+    norm = Norm(NAME, source=spec.source_of(train))
     has_saved = any(t and 0 not in t.shape for t in (save_mean, save_invstd))
     inputs = Tensors(x=input, dy=grad_out, weight=_flat(weight))
     if train or (has_saved and not (running_mean and _prefers_running(input, output_mask))):
@@ -133,7 +126,7 @@ def native_batch_norm_backward(
 
     strides = gradient_strides(input, grad_out, train or keep_layout)
     shape = weight.shape if weight else input.shape[1:2]
-    parameter = layout.dense(shape, weight.dtype if weight else accumulation_type(input.dtype))
+    parameter = layout.dense(shape, weight.dtype if weight else spec.accumulation_type(input.dtype))
     return Spec(
         norm,
         "backward",

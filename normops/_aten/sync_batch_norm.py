@@ -113,13 +113,9 @@ def batch_norm_backward_elemt(
     return Spec(GIVEN, "backward", inputs, Tensors(out=out), ("out",), statistics="shared")
 
 
+_FORWARD = batch_norm_stats, batch_norm_gather_stats_with_counts, batch_norm_elemt
 _OVERRIDES = [
-    Override(getattr(torch.ops.aten, describe.__name__).default, describe, NAME, direction)  # type: ignore[arg-type]
-    for describe, direction in [
-        (batch_norm_stats, "forward"),
-        (batch_norm_gather_stats_with_counts, "forward"),
-        (batch_norm_elemt, "forward"),
-        (batch_norm_backward_reduce, "backward"),
-        (batch_norm_backward_elemt, "backward"),
-    ]
+    Override(getattr(torch.ops.aten, each.__name__).default, each, NAME, direction)  # type: ignore[arg-type]
+    for each in (*_FORWARD, batch_norm_backward_reduce, batch_norm_backward_elemt)
+    for direction in ["forward" if each in _FORWARD else "backward"]
 ]

@@ -4,8 +4,8 @@ These serve callers that must see into the norm: higher derivatives, transforms,
 wrap tensors, and exporters.
 """
 
-import contextlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from .._activations import ACTIVATIONS
 from .._operands import DIFFERENTIABLE, Shape, Tensors
 from .._planner.spec import Norm
 from . import schemas
-from .epilogue import affine, before_activation, epilogue
+from .epilogue import before_activation, epilogue
 from .schemas import Call
 from .spec import with_stand_ins
 
@@ -24,10 +24,15 @@ def dtype_of(name: str | None, default: Tensor) -> torch.dtype:
     return getattr(torch, name) if name else default.dtype
 
 
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    device = x.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if enabled else contextlib.nullcontext()
+def _without_autocast(function: Callable[[Call], Any]) -> Callable[[Call], Any]:
+    def run(call: Call) -> Any:
+        device = next(each for each in call.tensors if each is not None).device.type
+        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+            return function(call)
+        with torch.autocast(device, enabled=False):
+            return function(call)
+
+    return run
 
 
 def _as_sets(norm: Norm, x: Tensor) -> Tensor:
@@ -79,12 +84,8 @@ def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
     )
 
 
-def forward(call: Call) -> Any:
-    with _without_autocast(call.tensors.x):
-        return _forward(call)
-
-
-def _forward(call: Call) -> tuple[Tensor | None, ...]:
+@_without_autocast
+def forward(call: Call) -> tuple[Tensor | None, ...]:
     t, norm = call.tensors, call.norm
     x, eps, terms = shifted(t), call.scalars.eps, list[Any]([None, None])
     if norm.source == "input":
@@ -102,10 +103,10 @@ def _forward(call: Call) -> tuple[Tensor | None, ...]:
     return laid_out_like(t.x, y.to(dtype_of(norm.dtype, t.x))), packed, None, *terms
 
 
+@_without_autocast
 def backward(call: Call) -> tuple[Tensor | None, ...]:
     tensors, wanted, results = with_stand_ins(call).tensors, schemas.wanted(call), {}
-    with _without_autocast(tensors.x):
-        gradients = _gradients(call.norm, tensors, call.scalars.negative_slope)
+    gradients = _gradients(call.norm, tensors, call.scalars.negative_slope)
     for name, shape, *_, field in (each for each in DIFFERENTIABLE if each.name in wanted):
         dtype = dtype_of(call.others.get(f"{name}_dtype"), getattr(tensors, name))
         gradient = gradients[field].to(dtype)
@@ -133,6 +134,10 @@ def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
         planes = terms.reshape(*x.shape[:2], math.prod(x.shape[2:]))
         return planes.sum(2 if norm.per_sample else (0, 2))
 
+    def times(dz: Tensor, vector: Tensor | None) -> Tensor:
+        # Batched gradients have no rule for the `flatten` in `epilogue.affine`.
+        return dz if vector is None else dz * vector.reshape(*vector.shape, *[1] * (x.dim() - 2))
+
     dz, dprelu = t.dy.to(x.dtype), None
     if t.signs is not None:
         z = _unpacked(t.signs, x)
@@ -142,11 +147,11 @@ def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
         z = before_activation(normalized, t.weight, t.bias, t.residual)
     if t.prelu is not None:
         dprelu = sum_per_channel(torch.where(z > 0, 0, dz * z))
-        dz = torch.where(z > 0, dz, affine(dz, t.prelu, None))
+        dz = torch.where(z > 0, dz, times(dz, t.prelu))
     elif norm.activation:
         dz = ACTIVATIONS[norm.activation].backward(dz, z, negative_slope)
 
-    dx = _as_sets(norm, affine(dz, t.weight, None))
+    dx = _as_sets(norm, times(dz, t.weight))
     if norm.source == "input":
         offset = _mean(norm, dx) if norm.form == "centred" else 0
         dx = dx - offset - sets * (_mean(norm, dx * sets) * varies)

@@ -9,34 +9,22 @@ import torch.nn.functional as F
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from . import strides
+from . import patterns, strides
 from .effects import Effects, storages, value
-from .patterns import (
-    ADDS,
-    CONVOLUTIONS,
-    FUSED_ACTIVATIONS,
-    MULTIPLIES,
-    NORMS,
-    POOLS,
-    Match,
-    Table,
-    consumers,
-    read,
-)
+from .patterns import CONVOLUTIONS, POOLS, Match, Table, consumers, read
 
 # With padding, stock's CUDA backward of `avg_pool2d` is wrong in channels last in torch 2.11.
 SAFE_POOLS = {pool for pool in POOLS if not pool.__name__.startswith("avg")}
+# What a residual stream passes through, with no loss but a rounding if it has 16 bits.
+STREAM = {*SAFE_POOLS, *patterns.FUSED_ACTIVATIONS, operator.add, torch.add, "add", torch.cat}
 POINTWISE = "add", "sub", "mul", "div", "neg", "sigmoid", "tanh", "exp"
 # On batched input, their values and gradients do not depend on their inputs' strides.
 # `tests/test_layouts.py` holds each of them to that.
 LAYOUT_BLIND = {
-    *CONVOLUTIONS, *SAFE_POOLS, *NORMS, *FUSED_ACTIVATIONS, *ADDS, *MULTIPLIES, *POINTWISE,
-    *(getattr(torch, name) for name in POINTWISE),
-    operator.sub, operator.truediv, operator.neg,
-    torch.cat, torch.mean, "mean", F.interpolate, F.pad, F.prelu,
+    *STREAM, *CONVOLUTIONS, *patterns.NORMS, *patterns.ADDS, *patterns.MULTIPLIES, *POINTWISE,
+    *(getattr(torch, name) for name in POINTWISE), operator.sub, operator.truediv, operator.neg,
+    torch.mean, "mean", F.interpolate, F.pad, F.prelu,
 }  # fmt: skip
-# What a residual stream passes through, with no loss but a rounding if it has 16 bits.
-STREAM = {*SAFE_POOLS, *FUSED_ACTIVATIONS, operator.add, torch.add, "add", torch.cat}
 
 # In channels last, stock has kernels for these that raise on a tensor of this many values.
 INDEXED_IN_32_BITS, INT32_MAX = {*SAFE_POOLS, F.interpolate}, 2**31 - 1

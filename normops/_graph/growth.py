@@ -10,23 +10,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from .._fused import ops, schemas
 from .._operands import Tensors
 from .._runtime import signature
-from . import strides
+from . import patterns, strides
 from .effects import Effects, name_of, storages, value
-from .patterns import (
-    ADDS,
-    CONVOLUTIONS,
-    DROPOUTS,
-    FUSED_ACTIVATIONS,
-    INFALLIBLE,
-    MEANS,
-    MULTIPLIES,
-    PRELUS,
-    Match,
-    Skipped,
-    Table,
-    consumers,
-    read,
-)
+from .patterns import ADDS, Match, Skipped, Table, consumers, read
 
 
 def _constant(argument: Any, kind: type) -> Any:
@@ -97,7 +83,7 @@ def _keeps_order(found: Match, effects: Effects) -> bool:
         return False
     if not (found.training and found.tensors.running_mean):
         return True
-    if any(node.target not in INFALLIBLE for node in passed):
+    if any(node.target not in patterns.INFALLIBLE for node in passed):
         return False
     if not value(first).requires_grad:
         return not any(value(node).requires_grad for node in (*passed, last))
@@ -180,7 +166,7 @@ def _with_conv_bias(found: Match, effects: Effects) -> Match | None:
     cuDNN would add it in a pass of its own.
     """
     conv = found.tensors.x
-    weight, bias = read(CONVOLUTIONS, conv) or (None, None)
+    weight, bias = read(patterns.CONVOLUTIONS, conv) or (None, None)
     if not (_is_operand(bias, conv, effects) and _is_absorbable(conv, found, effects)):
         return None
     batched = value(weight).dim() == value(conv).dim()
@@ -208,19 +194,19 @@ def _grow(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
     ):
         return None
     found = replace(found, nodes=(*found.nodes, user))
-    if read(DROPOUTS, user):
+    if read(patterns.DROPOUTS, user):
         return found
     if found.activation:
         return None
-    if other := _other_operand(MULTIPLIES, last, user):
+    if other := _other_operand(patterns.MULTIPLIES, last, user):
         return None if found.scale else _with_vector(found, "scale", other, effects)
     if other := _other_operand(ADDS, last, user):
         return _with_vector(found, "offset", other, effects) or _with_residual(
             found, other, effects
         )
-    if operands := read(PRELUS, user):
+    if operands := read(patterns.PRELUS, user):
         return _with_prelu(found, operands[1], effects) if operands[1] is not last else None
-    if activation := read(FUSED_ACTIVATIONS, user):
+    if activation := read(patterns.FUSED_ACTIVATIONS, user):
         name, slope = activation
         return _with_activation(found, name, slope, effects)
     return None
@@ -303,7 +289,9 @@ def _ends_in_a_mean(found: Match) -> bool:
     ResNet, that would be the step's peak of memory.
     """
     last = found.nodes[-1]
-    return value(last).requires_grad and all(user.target in MEANS for user in consumers(last))
+    return value(last).requires_grad and all(
+        user.target in patterns.MEANS for user in consumers(last)
+    )
 
 
 def _can_recompute(found: Match, effects: Effects) -> bool:

@@ -1,7 +1,7 @@
 """A launch plan is plain data: what to allocate, copy, launch and return. Executors replay it."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._kernels.arguments import MathConfig
 from .._operands import FIELDS, FULL_SIZE, Tensors, present
@@ -82,7 +82,7 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
 
     name, (launches, scratch, counters) = _launches(spec, hardware, choice)
     if spec.derivative and spec.derivative.copies:
-        launches = _with_copies(launches, spec)
+        launches = tuple(_with_copies(each, spec, spec.derivative.copies) for each in launches)
     if scratch:
         wide = accumulation_type(spec.inputs.x.dtype)
         pointers["scratch"] = allocate(layout.dense([scratch], wide))
@@ -100,12 +100,10 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
 
     results, node = slots_of(spec.returns), spec.derivative
     if node:
-        node = node._replace(
-            inputs=slots_of(node.inputs),
-            saved=slots_of(node.saved),
-            scalars=slots_of(node.scalars),
-            copies=tuple(Copy(*slots_of(pair)) for pair in node.copies),
-        )
+        lists: Any = {
+            name: slots_of(getattr(node, name)) for name in ("inputs", "saved", "scalars")
+        }
+        node = node._replace(**lists, copies=tuple(Copy(*slots_of(pair)) for pair in node.copies))
     return Plan(
         schedule=name,
         relayout=spec.relayout,
@@ -123,25 +121,16 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
     )
 
 
-def _with_copies(launches: tuple[Launch, ...], spec: Spec) -> tuple[Launch, ...]:
+def _with_copies(launch: Launch, spec: Spec, pairs: Any) -> Launch:
     """Have the launch that writes y also copy the vectors that backward reads."""
-    channels = spec.inputs.x.shape[1]
-    copies = tuple(
-        (
-            FIELDS.index(name),
-            FIELDS.index(copy),
-            math.prod(getattr(spec.inputs, name).shape) > channels,
-        )
-        for copy, name in spec.derivative.copies  # type: ignore[union-attr]
-    )
-    return tuple(
-        each
-        if each.config.launch.stage in ("reduce", "merge", "batch_sum")
-        else with_launch(each, copies=copies)._replace(
-            sizes=each.sizes._replace(vector_length=channels)
-        )
-        for each in launches
-    )
+    if launch.config.launch.stage in ("reduce", "merge", "batch_sum"):
+        return launch
+    channels, copies = spec.inputs.x.shape[1], []
+    for copy, name in pairs:
+        per_sample = math.prod(getattr(spec.inputs, name).shape) > channels
+        copies.append((FIELDS.index(name), FIELDS.index(copy), per_sample))
+    sizes = launch.sizes._replace(vector_length=channels)
+    return with_launch(launch, copies=tuple(copies))._replace(sizes=sizes)
 
 
 def problem_of(spec: Spec) -> Problem:

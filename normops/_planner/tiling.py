@@ -9,6 +9,7 @@ from .tuning import VECTOR_BYTES, WARP, Tile, Tuning
 MAX_OFFSET = 2**30  # Offsets inside a tile or a chunk have 32 bits.
 MAX_GROUP_CHANNELS = 128  # A wider channels-last group is cut into pieces.
 MAX_UNEVEN_GROUPS = 16  # Each sum over uneven groups gathers a (groups, channels) tile.
+MAX_STRADDLING_VECTORS = 64  # A longer span gains too little to be worth another kernel.
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -78,20 +79,12 @@ def fit(
     else:
         span_chunks = ceil_div(span_tiles, steps)
         row_chunks = ceil_div(row_tiles, max(steps // span_tiles, 1))
-    return Tiling(
-        warps=max(min(tile.warps, rows * channels * span // (WARP * vector)), 1),
-        vector=vector,
-        rows=rows,
-        channels=channels,
-        span=span,
-        block_groups=block_groups,
-        blocks=ceil_div(problem.groups, block_groups),
-        pieces=pieces,
-        row_chunks=row_chunks,
-        row_steps=ceil_div(row_tiles, row_chunks),
-        span_chunks=span_chunks,
-        span_steps=ceil_div(span_tiles, span_chunks),
-    )
+    warps = max(min(tile.warps, rows * channels * span // (WARP * vector)), 1)
+    blocks = ceil_div(problem.groups, block_groups)
+    along_rows = row_chunks, ceil_div(row_tiles, row_chunks)
+    along_span = span_chunks, ceil_div(span_tiles, span_chunks)
+    shape = rows, channels, span
+    return Tiling(warps, vector, *shape, block_groups, blocks, pieces, *along_rows, *along_span)
 
 
 def rows_to_join(problem: Problem, line: int) -> int:
@@ -107,12 +100,12 @@ def is_ragged(problem: Problem, vector: int) -> bool:
 
 
 def straddles(problem: Problem, tiling: Tiling) -> bool:
-    """Return whether every vector lies in one set and in at most two spans."""
+    """Return whether spans are short, and every vector lies in one set and in at most two spans."""
     return (
         is_ragged(problem, tiling.vector)
         and not (problem.shift or problem.prelu)  # Only weight and bias follow a vector across.
         and problem.width * problem.span % tiling.vector == 0
-        and tiling.vector < problem.span
+        and tiling.vector < problem.span < MAX_STRADDLING_VECTORS * tiling.vector
     )
 
 

@@ -34,9 +34,7 @@ class Tuning:
     streaming: Tile = Tile(4, 4)
     prefetch: int = 1  # tiles. Registers alone keep too few bytes in flight, and more crowd L2.
     min_line: int = 64  # A shorter piece of a row uses memory badly.
-    min_line_channels: int = (
-        16  # A channel that is a set of its own has sums as costly as a group's.
-    )
+    min_line_channels: int = 16  # Each channel that is a set has sums as costly as a group's.
     tiny: int = 768 * KIB  # Such a tensor takes as long as one program's instructions do.
     warp_work: int = 2 * KIB  # A small set gets a warp for this much.
     # Up to these sizes, a larger cluster costs less than a launch for the sum over the batch.
@@ -68,9 +66,7 @@ class Tuning:
     # Several launches, in channels last
     long_rows: Tile = Tile(4, 4, 512)  # Apply streams best in long rows.
     elementwise: Tile = Tile(4, 2, 512)  # It has no coefficients to load, so small tiles cost less.
-    jobs_per_sm: int = (
-        3  # A job ends in costly sums across threads, so jobs fill the GPU just once.
-    )
+    jobs_per_sm: int = 3  # A job ends in costly sums across threads, so jobs fill the GPU once.
     jobs_per_sm_pooled: int = 4  # BatchNorm's forward has the registers for more.
     min_steps: int = 4  # A job has this many once each multiprocessor has one.
     min_steps_any_batch: int = 6  # The batch, which forward may not read, will add more jobs.
@@ -78,6 +74,7 @@ class Tuning:
     # Odd and short spans, in channels first
     window: int = 64  # A shorter span is mostly ends.
     window_pooled: int = 128
+    half_vectors_span: int = 512  # Below this, 8-byte accesses beat a window and its slow ends.
     # BatchNorm's planes below these sizes waste most of a tile, so they are reduced as columns.
     short_plane: int = 64
     short_odd_plane: int = KIB
@@ -100,9 +97,7 @@ class Tuning:
     registers_backward: int = 8 * KIB  # Backward holds two tensors, so it gets twice the threads.
     narrow_group: int = 8  # channels. A wider group's sums compete with the tile for registers.
     two_warps: int = 512  # A lone warp would be slow to sum so many sets.
-    odd_tile: Tile = Tile(
-        4, 2, max_span=256
-    )  # Windows cost registers, and a short tile pads least.
+    odd_tile: Tile = Tile(4, 2, max_span=256)  # Windows cost registers, and this pads least.
     odd_rows: int = 16
 
     # Sets that are read twice, in channels first

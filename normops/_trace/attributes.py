@@ -9,19 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from .. import _compat
+from . import values
 from .heap import IMMUTABLE_TYPE, Heap, instance_dict
-from .values import (
-    DESCRIPTORS,
-    MISSING,
-    SYMBOLIC,
-    Raised,
-    Refusal,
-    Traced,
-    is_a,
-    is_constant,
-    name_of,
-    type_of,
-)
+from .values import DESCRIPTORS, MISSING, Refusal, Traced, is_a, is_constant, name_of, type_of
 
 # A fake tensor has the real one's value of these attributes, and the guards cover them.
 METADATA = {
@@ -52,14 +42,14 @@ class Attributes(Heap, abc.ABC):
     def getattr(self, value: Any, name: str, default: Any = MISSING) -> Any:
         try:
             found = self._find(value, name)
-        except Raised as raised:
+        except values.Raised as raised:
             if not issubclass(raised.kind, AttributeError):
                 raise
             found = MISSING
         try:
             if found is MISSING:
                 found = self._fall_back(value, name)
-        except Raised as raised:
+        except values.Raised as raised:
             if default is MISSING or not issubclass(raised.kind, AttributeError):
                 raise
             return default
@@ -71,7 +61,7 @@ class Attributes(Heap, abc.ABC):
         else:
             hook = self.special(value, "__getattr__")
         if hook is MISSING:
-            raise Raised(AttributeError)
+            raise values.Raised(AttributeError)
         return self.call(hook, name)
 
     def special(self, value: Any, name: str) -> Any:
@@ -142,7 +132,7 @@ class Attributes(Heap, abc.ABC):
             return found if instance is MISSING else self.call(self.field(found, "fget"), instance)
         if name == "__class__":
             return owner
-        if instance is not MISSING and type(instance) not in SYMBOLIC:
+        if instance is not MISSING and type(instance) not in values.SYMBOLIC:
             if name == "__dict__" and not is_a(instance, type):
                 return self.namespace(instance)
             if kind in FIELDS or is_constant(instance) or _reads_a_field(found, name):

@@ -1,8 +1,7 @@
 """Interpret the bytecode of one function call.
 
-Each method in upper case is the instruction of that name, in one or more of Python 3.10 to 3.15.
-An instruction without a method is refused. Exception handlers are never entered: `Frame.handlers`
-only reports which of them an error would reach.
+The three tables and the methods in upper case are the instructions of Python 3.10 to 3.15. All
+others are refused. No exception handler is ever entered: `Frame.handlers` only reports on them.
 """
 
 import dis
@@ -11,6 +10,7 @@ import importlib.util
 import inspect
 import sys
 import types
+from collections.abc import Callable
 from dis import Instruction
 from typing import Any, NamedTuple
 
@@ -38,6 +38,52 @@ OLD_OPERATORS = {
     "MODULO": "%", "POWER": "**", "MATRIX_MULTIPLY": "@", "AND": "&", "OR": "|", "XOR": "^",
     "LSHIFT": "<<", "RSHIFT": ">>",
 }  # fmt: skip
+
+NO_OPS = "NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "COPY_FREE_VARS", "GEN_START"
+
+# Each takes this many values off the stack. Its function gets the tracer and those values, and
+# returns the values to push.
+FIXED: dict[str, tuple[int, Callable[..., Any]]] = {
+    **dict.fromkeys(NO_OPS, (0, lambda t: [])),
+    "POP_TOP": (1, lambda t, a: []),
+    "PUSH_NULL": (0, lambda t: [NULL]),
+    "DUP_TOP": (1, lambda t, a: [a, a]),
+    "DUP_TOP_TWO": (2, lambda t, a, b: [a, b, a, b]),
+    "ROT_TWO": (2, lambda t, a, b: [b, a]),
+    "ROT_THREE": (3, lambda t, a, b, c: [c, a, b]),
+    "ROT_FOUR": (4, lambda t, a, b, c, d: [d, a, b, c]),
+    "LOAD_ASSERTION_ERROR": (0, lambda t: [AssertionError]),
+    "BINARY_SUBSCR": (2, lambda t, a, key: [t.getitem(a, key)]),
+    "BINARY_SLICE": (3, lambda t, a, *ends: [t.getitem(a, slice(*ends))]),
+    "STORE_SUBSCR": (3, lambda t, item, a, key: t.setitem(a, key, item) or []),
+    "STORE_SLICE": (4, lambda t, item, a, *ends: t.setitem(a, slice(*ends), item) or []),
+    "DELETE_SUBSCR": (2, lambda t, a, key: [t.invoke(a, "__delitem__", key)][:0]),
+    "TO_BOOL": (1, lambda t, a: [t.truth(a)]),
+    "UNARY_NOT": (1, lambda t, a: [not t.truth(a)]),
+    "UNARY_NEGATIVE": (1, lambda t, a: [t.operate("neg", a)]),
+    "UNARY_POSITIVE": (1, lambda t, a: [t.operate("pos", a)]),
+    "UNARY_INVERT": (1, lambda t, a: [t.operate("invert", a)]),
+    "LIST_TO_TUPLE": (1, lambda t, a: [tuple(a)]),
+    "FORMAT_SIMPLE": (1, lambda t, a: [t.call(format, a)]),
+    "FORMAT_WITH_SPEC": (2, lambda t, a, spec: [t.call(format, a, spec)]),
+    "GET_ITER": (1, lambda t, a: [t.iterate(a), NULL][:ITERATOR_SLOTS]),
+    "GET_YIELD_FROM_ITER": (1, lambda t, a: [t.iterate(a)]),
+    "END_FOR": (2 if PYTHON == (3, 12) else 1, lambda t, *_: []),
+    "POP_ITER": (ITERATOR_SLOTS, lambda t, *_: []),
+    "END_SEND": (1 + ITERATOR_SLOTS, lambda t, *values: values[-1:]),
+    "RETURN_GENERATOR": (0, lambda t: [None]),
+}
+# Each makes one value of as many as its argument says.
+BUILDERS: dict[str, Callable[[Any, list[Any]], Any]] = {
+    "BUILD_TUPLE": lambda t, items: tuple(items),
+    "BUILD_LIST": lambda t, items: items,
+    "BUILD_SET": lambda t, items: t.call(set, items),
+    "BUILD_MAP": lambda t, items: t.as_entries([*zip(items[::2], items[1::2], strict=True)]),
+    "BUILD_SLICE": lambda t, items: slice(*items),
+    "BUILD_STRING": lambda t, items: "".join(items),
+}
+# Each takes one value, and passes it to this method of a container further down the stack.
+FILLERS = {"LIST_APPEND": "append", "LIST_EXTEND": "extend", "SET_ADD": "add"}
 
 
 class Program(NamedTuple):
@@ -68,7 +114,15 @@ def _program(code: types.CodeType) -> Program:
         if kind in ("BINARY", "INPLACE") and name in OLD_OPERATORS:
             symbol = OLD_OPERATORS[name] + "=" * (kind == "INPLACE")
             instructions[number] = each._replace(opname="BINARY_OP", argrepr=symbol)
+        elif each.opname == "CALL_INTRINSIC_1":
+            instructions[number] = each._replace(opname=each.argrepr.removeprefix("INTRINSIC_"))
+        elif each.argrepr == "[]" and each.opname == "BINARY_OP":
+            instructions[number] = each._replace(opname="BINARY_SUBSCR")
     return Program(instructions, index, [around(each.offset) for each in instructions])
+
+
+def _names(op: Instruction) -> tuple[str, ...]:
+    return op.argval if isinstance(op.argval, tuple) else (op.argval,)
 
 
 class Frame:
@@ -133,11 +187,21 @@ class Frame:
         return f"{self.code.co_filename}:{next(lines, None) or self.code.co_firstlineno}"
 
     def step(self) -> None:
-        instruction = self.program.instructions[self.next]
+        op: Any = self.program.instructions[self.next]
         self.next += 1
-        if not hasattr(self, instruction.opname):
-            raise Refusal(f"it uses the instruction {instruction.opname}")
-        getattr(self, instruction.opname)(instruction)
+        if op.opname in FIXED:
+            count, function = FIXED[op.opname]
+            self.push(*function(self.tracer, *self.take(count)))
+        elif op.opname in BUILDERS:
+            count = op.arg * (2 if op.opname == "BUILD_MAP" else 1)
+            self.push(BUILDERS[op.opname](self.tracer, self.take(count)))
+        elif op.opname in FILLERS:
+            item, container = self.pop(), self.stack[-op.arg]
+            self.tracer.method(type(container), FILLERS[op.opname], container, item)
+        elif hasattr(self, op.opname):
+            getattr(self, op.opname)(op)
+        else:
+            raise Refusal(f"it uses the instruction {op.opname}")
 
     def push(self, *values: Any) -> None:
         self.stack += values
@@ -152,34 +216,11 @@ class Frame:
 
     # The stack
 
-    def NOP(self, _: Any) -> None:
-        pass
-
-    RESUME = PRECALL = EXTENDED_ARG = NOT_TAKEN = COPY_FREE_VARS = GEN_START = NOP
-
-    def POP_TOP(self, _: Any) -> None:
-        self.pop()
-
-    def PUSH_NULL(self, _: Any) -> None:
-        self.push(NULL)
-
     def COPY(self, op: Any) -> None:
         self.push(self.stack[-op.arg])
 
     def SWAP(self, op: Any) -> None:
         self.stack[-1], self.stack[-op.arg] = self.stack[-op.arg], self.stack[-1]
-
-    def DUP_TOP(self, op: Any) -> None:
-        self.stack += self.stack[-2 if op.opname == "DUP_TOP_TWO" else -1 :]
-
-    DUP_TOP_TWO = DUP_TOP
-
-    def ROT_TWO(self, op: Any) -> None:
-        depth = 2 + ("ROT_TWO", "ROT_THREE", "ROT_FOUR").index(op.opname)
-        *below, top = self.take(depth)
-        self.push(top, *below)
-
-    ROT_THREE = ROT_FOUR = ROT_TWO
 
     # Variables
 
@@ -191,34 +232,26 @@ class Frame:
     def LOAD_COMMON_CONSTANT(self, op: Any) -> None:
         self.push(COMMON_CONSTANTS[op.arg])
 
-    def LOAD_ASSERTION_ERROR(self, _: Any) -> None:
-        self.push(AssertionError)
-
     def _load(self, name: str) -> None:
         if self.locals.get(name, NULL) is NULL:
             raise Raised(UnboundLocalError)
         self.push(self.locals[name])
 
     def LOAD_FAST(self, op: Any) -> None:
-        self._load(op.argval)
-
-    LOAD_FAST_CHECK = LOAD_FAST_BORROW = LOAD_CLOSURE = LOAD_FAST
-
-    def LOAD_FAST_LOAD_FAST(self, op: Any) -> None:
-        for name in op.argval:
+        for name in _names(op):
             self._load(name)
 
-    LOAD_FAST_BORROW_LOAD_FAST_BORROW = LOAD_FAST_LOAD_FAST
+    LOAD_FAST_CHECK = LOAD_FAST_BORROW = LOAD_CLOSURE = LOAD_FAST
+    LOAD_FAST_LOAD_FAST = LOAD_FAST_BORROW_LOAD_FAST_BORROW = LOAD_FAST
 
     def LOAD_FAST_AND_CLEAR(self, op: Any) -> None:
         self.push(self.locals.pop(op.argval, NULL))
 
     def STORE_FAST(self, op: Any) -> None:
-        self.locals[op.argval] = self.pop()
-
-    def STORE_FAST_STORE_FAST(self, op: Any) -> None:
-        for name in op.argval:
+        for name in _names(op):
             self.locals[name] = self.pop()
+
+    STORE_FAST_STORE_FAST = STORE_FAST
 
     def STORE_FAST_LOAD_FAST(self, op: Any) -> None:
         self.locals[op.argval[0]] = self.pop()
@@ -279,37 +312,15 @@ class Frame:
         item, value = self.take(2)
         self.tracer.setattr(value, op.argval, item)
 
-    def BINARY_SUBSCR(self, _: Any) -> None:
-        self.push(self.tracer.getitem(*self.take(2)))
-
-    def STORE_SUBSCR(self, _: Any) -> None:
-        item, value, key = self.take(3)
-        self.tracer.setitem(value, key, item)
-
-    def DELETE_SUBSCR(self, _: Any) -> None:
-        value, key = self.take(2)
-        self.tracer.invoke(value, "__delitem__", key)
-
-    def BINARY_SLICE(self, op: Any) -> None:
-        self.push(slice(*self.take(2)))
-        self.BINARY_SUBSCR(op)
-
-    def STORE_SLICE(self, op: Any) -> None:
-        self.push(slice(*self.take(2)))
-        self.STORE_SUBSCR(op)
-
     # Operators
 
     def BINARY_OP(self, op: Any) -> None:
-        if op.argrepr == "[]":
-            return self.BINARY_SUBSCR(op)
         name, in_place = OPERATORS[op.argrepr.removesuffix("=")], op.argrepr.endswith("=")
         self.push(self.tracer.operate(name, *self.take(2), in_place=in_place))
 
     def COMPARE_OP(self, op: Any) -> None:
-        self.push(self.tracer.operate(OPERATORS[op.argval], *self.take(2)))
-        if op.argrepr.startswith("bool"):
-            self.TO_BOOL(op)
+        result = self.tracer.operate(OPERATORS[op.argval], *self.take(2))
+        self.push(self.tracer.truth(result) if op.argrepr.startswith("bool") else result)
 
     def IS_OP(self, op: Any) -> None:
         self.push(self.tracer.is_(*self.take(2)) != bool(op.arg))
@@ -317,59 +328,10 @@ class Frame:
     def CONTAINS_OP(self, op: Any) -> None:
         self.push(self.tracer.contains(self.pop(), self.pop()) != bool(op.arg))
 
-    def TO_BOOL(self, _: Any) -> None:
-        self.push(self.tracer.truth(self.pop()))
-
-    def UNARY_NOT(self, _: Any) -> None:
-        self.push(not self.tracer.truth(self.pop()))
-
-    def UNARY_NEGATIVE(self, op: Any) -> None:
-        name = {"UNARY_NEGATIVE": "neg", "UNARY_INVERT": "invert"}.get(op.opname, "pos")
-        self.push(self.tracer.operate(name, self.pop()))
-
-    UNARY_INVERT = UNARY_POSITIVE = UNARY_NEGATIVE
-
-    def CALL_INTRINSIC_1(self, op: Any) -> None:
-        name = op.argrepr.removeprefix("INTRINSIC_")
-        if name not in ("UNARY_POSITIVE", "LIST_TO_TUPLE"):
-            raise Refusal(f"it uses the instruction {name}")
-        getattr(self, name)(op)
-
     # Containers. Those that these instructions fill are always local.
-
-    def BUILD_TUPLE(self, op: Any) -> None:
-        self.push(tuple(self.take(op.arg)))
-
-    def BUILD_LIST(self, op: Any) -> None:
-        self.push(self.take(op.arg))
-
-    def BUILD_SET(self, op: Any) -> None:
-        self.push(set(map(self.tracer.as_key, self.take(op.arg))))
-
-    def BUILD_SLICE(self, op: Any) -> None:
-        self.push(slice(*self.take(op.arg)))
-
-    def BUILD_MAP(self, op: Any) -> None:
-        values = self.take(2 * op.arg)
-        self.push(dict(zip(map(self.tracer.as_key, values[::2]), values[1::2], strict=True)))
 
     def BUILD_CONST_KEY_MAP(self, op: Any) -> None:
         self.push(dict(zip(self.pop(), self.take(op.arg), strict=True)))
-
-    def LIST_TO_TUPLE(self, _: Any) -> None:
-        self.push(tuple(self.pop()))
-
-    def LIST_APPEND(self, op: Any) -> None:
-        item = self.pop()
-        self.stack[-op.arg].append(item)
-
-    def LIST_EXTEND(self, op: Any) -> None:
-        items = self.tracer.as_items(self.pop())
-        self.stack[-op.arg].extend(items)
-
-    def SET_ADD(self, op: Any) -> None:
-        key = self.tracer.as_key(self.pop())
-        self.stack[-op.arg].add(key)
 
     def SET_UPDATE(self, op: Any) -> None:
         keys = self.tracer.call(set, self.pop())
@@ -400,25 +362,14 @@ class Frame:
 
     # Strings
 
-    def _convert(self, conversion: int) -> None:
-        if conversion:
-            self.push(self.tracer.call(CONVERSIONS[conversion], self.pop()))
-
-    def CONVERT_VALUE(self, op: Any) -> None:
-        self._convert(op.arg)
-
-    def FORMAT_SIMPLE(self, op: Any) -> None:
-        self.push(self.tracer.call(format, *self.take(1 + (op.opname == "FORMAT_WITH_SPEC"))))
-
-    FORMAT_WITH_SPEC = FORMAT_SIMPLE
-
     def FORMAT_VALUE(self, op: Any) -> None:
         spec = self.pop() if op.arg & 4 else ""
-        self._convert(op.arg & 3)
+        self.CONVERT_VALUE(op)
         self.push(self.tracer.call(format, self.pop(), spec))
 
-    def BUILD_STRING(self, op: Any) -> None:
-        self.push("".join(self.take(op.arg)))
+    def CONVERT_VALUE(self, op: Any) -> None:
+        if conversion := CONVERSIONS[op.arg & 3]:
+            self.push(self.tracer.call(conversion, self.pop()))
 
     # Jumps and loops
 
@@ -441,27 +392,17 @@ class Frame:
     POP_JUMP_BACKWARD_IF_NONE = POP_JUMP_BACKWARD_IF_NOT_NONE = POP_JUMP_IF_TRUE
     JUMP_IF_TRUE_OR_POP = JUMP_IF_FALSE_OR_POP = POP_JUMP_IF_TRUE
 
-    def GET_ITER(self, _: Any) -> None:
-        self.push(self.tracer.iterate(self.pop()), *[NULL] * (ITERATOR_SLOTS - 1))
-
-    GET_YIELD_FROM_ITER = GET_ITER
-
     def FOR_ITER(self, op: Any) -> None:
         self.push(item := next(self.stack[-ITERATOR_SLOTS], MISSING))
         if item is MISSING:
             self.take(2 if PYTHON < (3, 12) else 0)
             self.JUMP_FORWARD(op)
 
-    def END_FOR(self, _: Any) -> None:
-        self.take(2 if PYTHON == (3, 12) else 1)
-
-    def POP_ITER(self, _: Any) -> None:
-        self.take(ITERATOR_SLOTS)
-
     # Calls
 
-    def _call(self, count: int, keywords: tuple[str, ...], slots: int = 2) -> None:
-        """The function takes one of the `slots` below the arguments, and the other is NULL."""
+    def _call(self, count: int, keywords: tuple[str, ...], op: Any) -> None:
+        """The function takes one of the two slots below the arguments, and the other is NULL."""
+        slots = 1 if PYTHON < (3, 11) and op.opname != "CALL_METHOD" else 2
         function, *args = (each for each in self.take(slots + count) if each is not NULL)
         if function is super and not args:
             first = self.locals[self.code.co_varnames[0]]
@@ -478,25 +419,16 @@ class Frame:
 
     def CALL(self, op: Any) -> None:
         keywords, self.keywords = self.keywords, ()
-        self._call(op.arg, keywords)
+        self._call(op.arg, self.pop() if op.opname.endswith("KW") else keywords, op)
 
-    CALL_METHOD = CALL
-
-    def CALL_KW(self, op: Any) -> None:
-        self._call(op.arg, self.pop())
-
-    def CALL_FUNCTION(self, op: Any) -> None:
-        self._call(op.arg, (), slots=1)
-
-    def CALL_FUNCTION_KW(self, op: Any) -> None:
-        self._call(op.arg, self.pop(), slots=1)
+    CALL_METHOD = CALL_KW = CALL_FUNCTION = CALL_FUNCTION_KW = CALL
 
     def CALL_FUNCTION_EX(self, op: Any) -> None:
         kwargs = self.pop() if PYTHON >= (3, 14) or op.arg & 1 else NULL
         args = self.tracer.as_items(self.pop())
         kwargs = {} if kwargs is NULL else self.tracer.as_entries(kwargs)
         self.push(*args, *kwargs.values())
-        self._call(len(args) + len(kwargs), tuple(kwargs), slots=1 if PYTHON < (3, 11) else 2)
+        self._call(len(args) + len(kwargs), tuple(kwargs), op)
 
     def _function(self, code: types.CodeType, parts: dict[Any, Any]) -> Any:
         """The function is a local object, which only the tracer calls."""
@@ -532,9 +464,6 @@ class Frame:
             else Raised(error if isinstance(error, type) else Exception)
         )
 
-    def RETURN_GENERATOR(self, _: Any) -> None:
-        self.push(None)
-
     def YIELD_VALUE(self, _: Any) -> None:
         if self.handlers:  # They would run when the generator is collected.
             raise Refusal("it yields inside a try or a with")
@@ -557,23 +486,19 @@ class Frame:
 
     YIELD_FROM = SEND
 
-    def END_SEND(self, _: Any) -> None:
-        self.push(self.take(1 + ITERATOR_SLOTS)[-1])
-
     # Blocks
 
     def LOAD_SPECIAL(self, op: Any) -> None:
         method = self.tracer.manager_method(self.pop(), op.argrepr)
         self.push(NULL, method)
 
-    def BEFORE_WITH(self, _: Any) -> None:
+    def BEFORE_WITH(self, op: Any) -> None:
         manager = self.pop()
         enter, leave = (self.tracer.manager_method(manager, n) for n in ("__enter__", "__exit__"))
         self.push(leave, self.tracer.call(enter))
+        self.blocks += ["with"] * (op.opname == "SETUP_WITH")
 
-    def SETUP_WITH(self, op: Any) -> None:
-        self.BEFORE_WITH(op)
-        self.blocks.append("with")
+    SETUP_WITH = BEFORE_WITH
 
     def SETUP_FINALLY(self, _: Any) -> None:
         self.blocks.append("try")

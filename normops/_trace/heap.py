@@ -17,19 +17,10 @@ import torch
 from torch import Tensor, fx
 
 from .. import _compat
+from . import values
 from .guards import Guards
 from .recorder import Recorder, in_python
-from .values import (
-    DESCRIPTORS,
-    MISSING,
-    SYMBOLIC,
-    Refusal,
-    Traced,
-    is_a,
-    is_constant,
-    name_of,
-    rebuilt,
-)
+from .values import DESCRIPTORS, MISSING, SYMBOLIC, Refusal, Traced, is_a, is_constant, name_of
 
 CONTAINERS = OrderedDict, dict, list, set
 # These are guarded by identity. They belong to the program, and not to one model.
@@ -124,7 +115,7 @@ class Heap:
         kind = type(value)
         if kind.__dictoffset__ or type(kind.__getitem__) not in DESCRIPTORS:
             raise Refusal(f"it uses {name_of(value)}, which is more than a tuple")
-        items = rebuilt(kind, self._adopt_items(tuple, value, variable))
+        items = values.rebuilt(kind, self._adopt_items(tuple, value, variable))
         return self._remember(items, variable) if items else items
 
     def _adopt_items(self, kind: Any, value: Any, variable: str) -> list[Any]:
@@ -283,7 +274,9 @@ class Heap:
         kind, base = type(value), container_type(value)
         if issubclass(kind, tuple) and not kind.__dictoffset__:
             items = tuple(map(self.export, tuple.__iter__(value)))
-            self._exported[id(value)] = self._record(rebuilt, self.recorder.argument(kind), items)
+            self._exported[id(value)] = self._record(
+                values.rebuilt, self.recorder.argument(kind), items
+            )
             return
         if kind is not base and not is_instantiable(kind):
             raise Refusal(f"it returns or stores {name_of(value)}")

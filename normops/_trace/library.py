@@ -20,20 +20,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat, functional
+from . import values
 from .heap import container_type, is_instantiable
 from .operators import Operators
-from .values import (
-    DESCRIPTORS,
-    MISSING,
-    SYMBOLIC,
-    Raised,
-    Refusal,
-    Traced,
-    is_a,
-    name_of,
-    rebuilt,
-    type_of,
-)
+from .values import DESCRIPTORS, MISSING, SYMBOLIC, Raised, Refusal, Traced, is_a, name_of, type_of
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -329,7 +319,7 @@ def _new(tracer: Operators, kind: Any, /, *_: Any, **__: Any) -> Any:
 
 @stands_for(tuple.__new__)
 def _new_tuple(tracer: Operators, kind: Any, items: Any = ()) -> Any:
-    return rebuilt(kind, tracer.as_items(items))
+    return values.rebuilt(kind, tracer.as_items(items))
 
 
 @stands_for(object.__init__, dict.__init__, OrderedDict.__init__, list.__init__)

@@ -10,28 +10,13 @@ from typing import Any
 import torch
 
 from .. import _compat
+from . import values
 from .attributes import Attributes
 from .heap import IMMUTABLE_TYPE, container_type
-from .values import (
-    DESCRIPTORS,
-    MISSING,
-    NUMBERS,
-    SYMBOLIC,
-    Raised,
-    Refusal,
-    Traced,
-    is_a,
-    is_constant,
-    name_of,
-    rebuilt,
-    type_of,
-)
+from .values import DESCRIPTORS, MISSING, Refusal, Traced, is_a, is_constant, name_of, type_of
 
-VIEWS = tuple(
-    type(getattr(kind(), name)())
-    for kind in (dict, OrderedDict)
-    for name in ("keys", "values", "items")
-)
+VIEWERS = "keys", "values", "items"
+VIEWS = tuple(type(getattr(d(), v)()) for d in (dict, OrderedDict) for v in VIEWERS)
 # After an error these only restore the grad mode, and a graph's caller does that for them.
 MANAGERS = torch.no_grad, torch.enable_grad, torch.set_grad_enabled, contextlib.nullcontext
 UNIONS = type, types.UnionType, types.NoneType
@@ -65,8 +50,8 @@ class Operators(Attributes):
         kind = type(value)
         if is_constant(value):
             return value
-        if kind in SYMBOLIC:
-            return value if symbolic else SYMBOLIC[kind](value)
+        if kind in values.SYMBOLIC:
+            return value if symbolic else values.SYMBOLIC[kind](value)
         if kind is slice:
             return slice(*self.plain((value.start, value.stop, value.step), symbolic, objects))
         if kind in (dict, OrderedDict):
@@ -108,7 +93,11 @@ class Operators(Attributes):
     def as_arguments(self, value: Any) -> Any:
         """Return the argument of a tensor op."""
         kind = type(value)
-        if kind is Traced or kind in SYMBOLIC or value in (bool, int, float) * (kind is type):
+        if (
+            kind is Traced
+            or kind in values.SYMBOLIC
+            or value in (bool, int, float) * (kind is type)
+        ):
             return value
         if kind is slice:
             return slice(*self.as_arguments((value.start, value.stop, value.step)))
@@ -124,7 +113,7 @@ class Operators(Attributes):
 
     def invoke(self, value: Any, name: str, *args: Any) -> Any:
         if (method := self.special(value, name)) is MISSING:
-            raise Raised(TypeError)
+            raise values.Raised(TypeError)
         return self.call(method, *args)
 
     def manager_method(self, manager: Any, name: str) -> Any:
@@ -135,7 +124,7 @@ class Operators(Attributes):
     def truth(self, value: Any) -> bool:
         if type(value) is Traced:
             raise Refusal("it branches on a tensor's value")
-        if type(value) in SYMBOLIC or is_constant(value):
+        if type(value) in values.SYMBOLIC or is_constant(value):
             return bool(value)
         for name in ("__bool__", "__len__"):
             if (method := self.special(value, name)) is not MISSING:
@@ -214,7 +203,7 @@ class Operators(Attributes):
         return function(*(self.plain(each, symbolic) for each in operands))
 
     def _on_tensors(self, name: str, operands: Any, in_place: bool) -> Any:
-        if not all(is_a(each, (Traced, *NUMBERS)) for each in operands):
+        if not all(is_a(each, (Traced, *values.NUMBERS)) for each in operands):
             if name in ("eq", "ne") and any(is_a(each, (str, types.NoneType)) for each in operands):
                 return name == "ne"
             raise Refusal(f"it applies {name} to a tensor and an object")
@@ -248,7 +237,7 @@ class Operators(Attributes):
         """Call the method that the builtin type `owner` defines."""
         kind = container_type(value)
         if not issubclass(type_of(value), owner):
-            raise Raised(TypeError)
+            raise values.Raised(TypeError)
         if not (kind or is_a(value, (tuple, *VIEWS))):
             if name == "join":
                 args = (self.as_items(*args),)
@@ -262,7 +251,11 @@ class Operators(Attributes):
             if name == "__contains__":
                 return found is not MISSING
             if found is MISSING and name == "__getitem__":
-                raise Raised(KeyError) if type(value) is kind else Refusal("it reads a missing key")
+                raise (
+                    values.Raised(KeyError)
+                    if type(value) is kind
+                    else Refusal("it reads a missing key")
+                )
             return (*args, None)[1] if found is MISSING else found
         if name == "__contains__" and kind is not set:
             return self._search(self.method(owner, "__iter__", value), *args)
@@ -286,11 +279,11 @@ class Operators(Attributes):
         if self.variable(value) and not is_a(value, tuple):
             raise Refusal("it reads a view of a dict that was made before the call")
         is_subclass = is_a(value, tuple) and type(value) is not torch.Size
-        return rebuilt(tuple, tuple.__iter__(value)) if is_subclass else value
+        return values.rebuilt(tuple, tuple.__iter__(value)) if is_subclass else value
 
     def _converted(self, kinds: list[str], args: Any) -> list[Any]:
         if len(args) > len(kinds):
-            raise Raised(TypeError)
+            raise values.Raised(TypeError)
         pairs = zip(kinds, args, strict=False)
         return [arg if kind == "any" else getattr(self, f"as_{kind}")(arg) for kind, arg in pairs]
 

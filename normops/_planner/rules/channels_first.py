@@ -16,9 +16,7 @@ class ChannelsFirst(Rules):
     def choose(self) -> Choice:
         p, t = self.problem, self.tuning
         span = p.span * p.itemsize
-        halves = (
-            span % VECTOR_BYTES == HALF_VECTOR
-        )  # 8-byte accesses beat a window and its slow ends.
+        halves = span % VECTOR_BYTES == HALF_VECTOR and span < t.half_vectors_span
         odd = span % VECTOR_BYTES != 0 and not halves  # The spans end in the middle of an access.
         window = NO_WINDOW if halves else t.window_pooled if p.pooled else t.window
         tile = replace(t.streaming, window=window)
