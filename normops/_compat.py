@@ -50,7 +50,7 @@ no_torch_function = _C.DisableTorchFunction
 no_dispatch_modes = _disable_current_modes
 below_autograd = _C._AutoDispatchBelowAutograd
 privateuse1_name = _C._get_privateuse1_backend_name
-foreach_copy = torch._foreach_copy_
+foreach_copy, foreach_add = torch._foreach_copy_, torch._foreach_add_
 dispatch_table = _C._dispatch_dump
 DispatchKey, DispatchKeySet = _C.DispatchKey, _C.DispatchKeySet
 
@@ -141,10 +141,7 @@ def is_traced(tensor: Any) -> bool:
 
 
 def tracing_mode_is_active() -> bool:
-    """Return whether one of PyTorch's modes records or fakes ops.
-
-    A user's modes only watch them.
-    """
+    """Return whether a mode of PyTorch's records or fakes ops. A user's only watches them."""
     keys = _C._TorchDispatchModeKey.__members__.values()
     return any(_C._get_dispatch_mode(key) is not None for key in keys)
 

@@ -24,8 +24,7 @@ OPS = ["group", "batch", "instance"]
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
-HARDWARE = hardware_of(torch.device("cuda", 0) if ON_GPU else torch.device("cpu"))
-AHEAD = 2 * HARDWARE.nvidia
+AHEAD = 2 * (ON_GPU and not torch.version.hip)
 
 # These tiles have a few hundred values, so small tensors take several steps, chunks and blocks.
 TINY = Tile(warps=2, vectors=1, line=32, window=16)
@@ -48,6 +47,11 @@ SCHEDULES = {
 }
 
 
+def hardware():
+    """This starts CUDA, which the tests that fork must not do on import."""
+    return hardware_of(torch.device("cuda", 0) if ON_GPU else torch.device("cpu"))
+
+
 def on_schedules(trials, names=SCHEDULES, parameter="trial"):
     """Parametrize a test with each of the trials on each schedule that it can run on this device.
 
@@ -58,7 +62,7 @@ def on_schedules(trials, names=SCHEDULES, parameter="trial"):
         count = len(cases)
         for name in names:
             case = dataclasses.replace(trial, choice=SCHEDULES[name])
-            if plans := case.plans(DEVICE, HARDWARE):
+            if plans := case.plans(DEVICE, hardware()):
                 key = label, *(plan.launches for plan in plans)
                 cases.setdefault(key, pytest.param(case, id=f"{label}-{name}"))
         assert len(cases) > count, label
@@ -72,7 +76,7 @@ def crossed(make, *axes):
 
 def shared_by(programs, tile, **wishes):
     """Return a cluster of this size, or the two launches that stand in for it."""
-    if HARDWARE.cluster < programs:
+    if hardware().cluster < programs:
         return Choice("two_stage", tile, cluster=programs)
     return Choice("cluster", tile, cluster=programs, **wishes)
 

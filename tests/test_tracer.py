@@ -354,6 +354,30 @@ def test_changes_before_an_error_stand():
     assert len(model._compiled_call_impl.traces) <= 3
 
 
+def counts(m, h, matrix):
+    for counter in (m.before, m.twice, m.twice, m.read):
+        counter.add_(1)
+    h = h * m.read + torch.linalg.cholesky(matrix).sum()
+    m.after.add_(1)
+    return h
+
+
+def test_counters_share_one_launch_and_stop_at_an_error():
+    names = "before", "twice", "read", "after"
+    model = normops.fuse(Module(counts, **{n: torch.tensor(0, device=DEVICE) for n in names}))
+    eye = torch.eye(2, device=DEVICE)
+    x = sample()
+    y, reason = run(model, x, eye)
+    assert reason is None
+    torch.testing.assert_close(y, F.silu(model.norm(x)) + 2)
+    with pytest.raises(torch.linalg.LinAlgError):
+        model(sample(), -eye)
+    with torch.profiler.profile() as profile:
+        model(sample(), eye)
+    assert [int(getattr(model, name)) for name in names] == [3, 6, 3, 2]
+    assert "aten::_foreach_add_" in {event.name for event in profile.events()}
+
+
 def test_objects_that_come_to_be_one():
     def body(m, h, first, second):
         first.append(1)

@@ -31,10 +31,7 @@ OPAQUE = {"requires_grad_", "retain_grad", "register_hook", "backward", "setattr
 
 
 def value(node: Any) -> Any:
-    """Return a node's fake result, as it is at the end of the graph.
-
-    A constant is its own value.
-    """
+    """Return a node's fake result as it is at the graph's end, or a constant itself."""
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
@@ -128,10 +125,7 @@ def may_switch_state(node: Node) -> bool:
 
 
 class Effects:
-    """The effects of a graph as it stands now.
-
-    The answers do not follow later changes to the graph.
-    """
+    """This describes a graph as it stands now, and does not follow later changes to it."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._nodes = list(graph.nodes)

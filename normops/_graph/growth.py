@@ -161,10 +161,7 @@ def _with_shift(found: Match, effects: Effects, taken: set[Node]) -> Match | Non
 
 
 def _with_conv_bias(found: Match, effects: Effects) -> Match | None:
-    """Take over the bias of the convolution that makes x.
-
-    cuDNN would add it in a pass of its own.
-    """
+    """Take over the bias of the convolution that makes x, which costs cuDNN another pass."""
     conv = found.tensors.x
     weight, bias = read(patterns.CONVOLUTIONS, conv) or (None, None)
     if not (_is_operand(bias, conv, effects) and _is_absorbable(conv, found, effects)):

@@ -213,10 +213,7 @@ def _replace(
 
 
 def _turn_to_channels_last(conv: Node, weight: Node) -> Node:
-    """Copy the weight to channels last, which the result follows.
-
-    The copy replaces autocast's cast.
-    """
+    """Replace autocast's cast of the weight by a channels-last copy. The result follows it."""
     last = getattr(torch, CHANNELS_LAST[value(weight).dim()])
     copy = _insert(conv, weight, "to", weight, value(conv).dtype, memory_format=last)
     _set_argument(conv, 1, "weight", copy)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from .. import _compat, _report
 from .._trace.tracer import Tracer
 from .._trace.values import Refusal as Refusal
+from .._trace.values import is_same
 from .effects import Effects
 from .rewrite import rewrite_for_eager
 
@@ -38,6 +39,7 @@ class Trace:
         self.fuses = bool(matches)
         recorder.guard_tensors()
         tracer.guard_identities()
+        _defer_counters(graph, {recorder.inputs[n]: recorder.tensors[n][0] for n in written})
         inputs = list(recorder.inputs)
         self.guards, self.forward = tracer.guards.compile(inputs), graph.forward
         log.debug("traced %s:\n%s%s", type(module), tracer.guards.source(inputs), graph.code)
@@ -60,15 +62,31 @@ class Trace:
             return self.MISS
         if _report.active:
             _report.add(self.rows)
-        grad_mode = torch.is_grad_enabled()
+        grad_mode, counters = torch.is_grad_enabled(), list[Tensor]()
         try:
-            return self.forward(*inputs)
+            return self.forward(counters, *inputs)
         except BaseException as error:
             torch.set_grad_enabled(grad_mode)  # A graph has no `with`.
             retries = self.has_handler and isinstance(error, Exception)
             if not retries or _compat.stops_recomputation(error):
                 raise
+        finally:
+            if counters:
+                _compat.foreach_add(counters, 1)
         return self.FAILED
+
+
+def _defer_counters(module: fx.GraphModule, written: dict[fx.Node, Tensor]) -> None:
+    """Collect counters that nothing reads, such as `num_batches_tracked`, for a single launch."""
+    with module.graph.inserting_before(None):
+        counters = module.graph.placeholder("counters")
+    for node, tensor in written.items():
+        if len(node.users) == 1 and tensor.dtype == torch.int64 and not tensor.is_inference():
+            (user,) = node.users
+            adds_one = user.target == "add_" and is_same(user.args[1:], (1,))
+            if adds_one and not (tensor.dim() or user.kwargs or user.users):
+                user.target, user.args = "append", (counters, node)
+    module.recompile()
 
 
 def _are_apart(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:

@@ -40,10 +40,7 @@ def store_partial(ptr, size, job, partial):
 
 @triton.jit
 def load_partials(ptr, size, job, first, cfg: tl.constexpr):
-    """Load [tile_groups, tile_parts] partials from part `first` on.
-
-    Those past the last are zero.
-    """
+    """Load [tile_groups, tile_parts] partials from part `first` on, and zeros past the last."""
     if cfg.launch.stage == "cluster":
         partials = gather_partials(size, job, cfg)
     else:

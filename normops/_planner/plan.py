@@ -29,10 +29,7 @@ class Copy(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A plan's integers are slots.
-
-    The allocations take the slots after the op's arguments, in order.
-    """
+    """A plan's integers are slots. The op's arguments come first, and then the allocations."""
 
     schedule: str
     relayout: str | None

@@ -16,10 +16,7 @@ ACTIVATIONS = "relu", "leaky_relu"  # Their derivatives need only the sign.
 
 
 def signs_for(norm: Norm, x: Signature) -> Signature | None:
-    """Describe the bit mask.
-
-    Return None if x has another order, or is tiled across its channels.
-    """
+    """Describe the bit mask. There is none if x has another order or is tiled across channels."""
     (samples, channels), positions = x.shape[:2], math.prod(x.shape[2:])
     widest, width = VECTOR_BYTES // ITEMSIZE[x.dtype], norm.width(channels)
     if norm.per_position:

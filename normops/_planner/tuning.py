@@ -45,9 +45,6 @@ class Tuning:
     small_sample: int = 512  # With a program for each, starting them takes longer than their work.
     few_positions: int = 2  # Such a channel's terms would be as large as its values.
     many_samples: int = 256  # Fewer samples leave few terms, and little for a program to add up.
-    # `batch_sum` goes through these many small samples in series, which outlasts reading them.
-    serial_samples: int = 8192
-    serial_sample: int = 16 * KIB
     one_warp_min: int = 128  # A set of this size is best left to one warp, which needs no barriers.
     one_warp_max_backward: int = 512
     two_warps_max_backward: int = KIB
@@ -59,7 +56,6 @@ class Tuning:
     single_last: int = 128 * KIB  # With more work, one program takes longer than three launches.
     single_last_uneven: int = 24 * KIB  # Uneven groups waste lanes.
     four_warps: int = 32 * KIB  # More work than this is quicker on eight warps.
-    four_warps_per_channel: int = 8 * KIB  # That comes sooner if each channel has its own sums.
     spare_last_per_sm: int = 12  # With this many programs, small ones win by having fewer barriers.
     spare_warp_work: int = 8 * KIB
 
@@ -74,7 +70,7 @@ class Tuning:
     # Odd and short spans, in channels first
     window: int = 64  # A shorter span is mostly ends.
     window_pooled: int = 128
-    half_vectors_span: int = 512  # Below this, 8-byte accesses beat a window and its slow ends.
+    half_vectors_span: int = KIB  # Below this, 8-byte accesses beat a window and its slow ends.
     # BatchNorm's planes below these sizes waste most of a tile, so they are reduced as columns.
     short_plane: int = 64
     short_odd_plane: int = KIB

@@ -12,7 +12,7 @@ from normops._runtime import cache
 from tools.memory import arrange
 from tools.trial import forced
 
-from ..common import HARDWARE, OPS, enabled, layer, needs_gpu, randn, usage
+from ..common import OPS, enabled, hardware, layer, needs_gpu, randn, usage
 
 pytestmark = needs_gpu
 
@@ -20,8 +20,8 @@ CHOICES = {
     name: Choice(name, Tile(4, 2), steps=2, prefetch=2)
     for name in ("single", "two_stage", "three_stage", "pipelined")
 }
-if HARDWARE.cluster >= 8:
-    CHOICES["cluster"] = Choice("cluster", Tile(4, 2), prefetch=2, cluster=8, resident=True)
+if hardware().cluster >= 8:
+    CHOICES["cluster"] = Choice("cluster", Tile(4, 2, 32), prefetch=2, cluster=8, resident=True)
 each_schedule = pytest.mark.parametrize("schedule", sorted(CHOICES))
 
 

@@ -28,7 +28,7 @@ class ChannelsLast(Rules):
             return None
         if work > t.four_warps and p.itemsize == 4:
             return Choice("single", Tile(16, 8, line))  # This still fits in registers.
-        warps = 8 if work > (t.four_warps_per_channel if per_channel else t.four_warps) else 4
+        warps = 8 if work > t.four_warps else 4
         if not p.uneven:  # A few rows are not worth a barrier.
             warps = min(warps, ceil_div(power_of_two(work), t.warp_work))
         if p.known_bytes > t.spare_last_per_sm * self.sms * work:

@@ -32,9 +32,7 @@ class Rules:
     def short_sets(self) -> Choice | None:
         p, t = self.problem, self.tuning
         short = p.sample_bytes <= t.small_sample or p.rows * p.span <= t.few_positions
-        if p.backward:
-            serial = p.samples >= t.serial_samples and p.sample_bytes <= t.serial_sample
-            short = serial or (short and p.samples >= t.many_samples)
+        short = short and (p.samples >= t.many_samples or not p.backward)
         # Backward holds x, dy and two sums for each value. Forward holds only x.
         if p.set_bytes < t.one_warp_min or p.rows > 1:
             tile = Tile(4, min(p.itemsize, 4), t.min_line)
