@@ -72,6 +72,9 @@ HAZARDS = {
     "padded 1D pool": lambda h: F.avg_pool1d(h.flatten(2), 3, 1, 1),
     "unbatched pool": lambda h: F.max_pool3d(h, 2),
     "unbatched pad": lambda h: F.pad(h, (1, 1) * 3, "replicate"),
+    "cuDNN's 1D BatchNorm": lambda h: torch.ops.aten._batch_norm_with_update(
+        h.flatten(2), *(h.new_ones(4) for _ in range(4)), 0.1, 1e-5
+    )[0],
     "loss": lambda h: F.nll_loss(h, torch.ones_like(h[:, 0], dtype=torch.long)),
 }
 

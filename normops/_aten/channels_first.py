@@ -44,6 +44,7 @@ HAZARDS: dict[str, Callable[..., bool]] = {
     "max_pool3d_with_indices": lambda input, *_: input.dim() == 4,
     "max_pool3d_with_indices_backward": lambda grad, *_: grad.dim() == 4,
     "_batch_norm_with_update": lambda input, *_: input.dim() == 3,
+    "batch_norm_backward": lambda grad, input, *_: input.dim() == 3,
     **{name + suffix: _is_huge for name in RESAMPLERS for suffix in ("", "_backward")},
     **({"avg_pool2d_backward": _is_padded} if _compat.PADDED_POOL_IS_WRONG else {}),
 }
