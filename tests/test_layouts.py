@@ -72,9 +72,6 @@ HAZARDS = {
     "padded 1D pool": lambda h: F.avg_pool1d(h.flatten(2), 3, 1, 1),
     "unbatched pool": lambda h: F.max_pool3d(h, 2),
     "unbatched pad": lambda h: F.pad(h, (1, 1) * 3, "replicate"),
-    "cuDNN's 1D BatchNorm": lambda h: torch.ops.aten._batch_norm_with_update(
-        h.flatten(2), *(h.new_ones(4) for _ in range(4)), 0.1, 1e-5
-    )[0],
     "loss": lambda h: F.nll_loss(h, torch.ones_like(h[:, 0], dtype=torch.long)),
 }
 
@@ -102,6 +99,15 @@ def test_ops_that_can_tell_get_channels_first(name, mode):
     with enabled(ops=[]) if mode == "fuse" else enabled(keep_layout=True):
         torch.testing.assert_close(step(), expected)
     assert usage() == {"instance": (1, 1, {})}
+
+
+def test_keep_layout_gives_cudnns_1d_batch_norm_channels_first():
+    x = arrange(randn(2, 4, 6), "last").requires_grad_()
+    with enabled(keep_layout=True):
+        y, *_ = torch.ops.aten._batch_norm_with_update(x, *torch.ones(4, 4, device=DEVICE), 0.1, 1)
+        (dx,) = torch.autograd.grad(y, x, x.detach())
+    assert y.is_contiguous()
+    assert dx.is_contiguous()
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
