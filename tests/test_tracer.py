@@ -13,6 +13,7 @@ import threading
 import time
 import types
 import typing
+import weakref
 
 import numpy as np
 import pytest
@@ -376,6 +377,23 @@ def test_counters_share_one_launch_and_stop_at_an_error():
         model(sample(), eye)
     assert [int(getattr(model, name)) for name in names] == [3, 6, 3, 2]
     assert "aten::_foreach_add_" in {event.name for event in profile.events()}
+
+
+def replaces_its_cache(m, h, matrix):
+    m.cache[0] = h + m.cache[0]
+    return torch.linalg.cholesky(matrix)
+
+
+def test_a_cache_that_it_replaces_is_freed_at_once():
+    """The error stops the graph after the replacement, and its traceback keeps the frames."""
+    model = normops.fuse(Module(replaces_its_cache, cache=[sample()])).requires_grad_(False)
+    eye = torch.eye(2, device=DEVICE)
+    assert run(model, sample(), eye)[1] is None
+    old = weakref.ref(model.cache[0])
+    with pytest.raises(torch.linalg.LinAlgError) as caught:
+        model(sample(), -eye)
+    assert caught.traceback
+    assert old() is None
 
 
 def test_objects_that_come_to_be_one():

@@ -18,6 +18,7 @@ import normops
 import normops.compiler
 
 from . import networks, tables
+from .floor import floor_time
 from .timing import Scope, Work, collect, wall_times, warm_then_measure
 
 BACKENDS: dict[str, Any] = {"compile": "inductor", "backend": normops.compiler.backend}
@@ -36,6 +37,12 @@ class Step:
 
 
 FP16, BF16 = torch.float16, torch.bfloat16
+
+
+def decode(family: str, *latent: int) -> Step:
+    return Step(functools.partial(networks.Decoder, family), (1, *latent), BF16, trains=False)
+
+
 STEPS = {
     "vae-decode/first": Step(networks.vae_decoder, (1, 4, 128, 128), BF16, False, False),
     "vae-decode/last": Step(networks.vae_decoder, (1, 4, 128, 128), BF16, True, False),
@@ -55,7 +62,13 @@ STEPS = {
     "sd-unet-infer-b2/first": Step(networks.DiffusionUNet, (2, 4, 64, 64), FP16, False, False),
     "resnet50-b16/first": Step(networks.resnet50, (16, 3, 224, 224), FP16),
     "frozen-backbone/last": Step(networks.frozen_backbone, (8, 3, 800, 1216), FP16, True),
-    "wan-decode/first": Step(networks.WanDecoder, (1, 16, 1, 128, 128), BF16, False, False),
+    "wan-decode/first": decode("Wan", 16, 1, 128, 128),
+    "wan-video-decode/first": decode("Wan", 16, 5, 60, 104),
+    "flux2-decode/first": decode("Flux2", 32, 128, 128),
+    "qwen-image-decode/first": decode("QwenImage", 16, 1, 128, 128),
+    "hunyuan15-decode/first": decode("HunyuanVideo15", 32, 5, 16, 16),
+    "ltx2-decode/first": decode("LTX2Video", 128, 4, 16, 24),
+    "cogvideox-decode/first": decode("CogVideoX", 16, 3, 60, 90),
     "convnext-t/last": Step(networks.convnext, (128, 3, 224, 224), BF16, True),
 }
 
@@ -78,7 +91,9 @@ def variant(mode: str, model: nn.Module) -> tuple[Scope, Any]:
     if mode in ("fuse", "fused"):
         # Modules of its own around the same tensors, which the optimizer holds.
         shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-        model = normops.fuse(copy.deepcopy(model, shared), keep_dtype=mode == "fused")
+        model = copy.deepcopy(model, shared)
+        # Users fuse a VAE itself, and then call its `decode`.
+        normops.fuse(getattr(model, "vae", model), keep_dtype=mode == "fused")
         return contextlib.nullcontext, model
     options = mode == "options"
     scope = functools.partial(normops.enabled, keep_layout=options, keep_dtype=options)
@@ -128,6 +143,7 @@ def measure(name: str, works: dict[str, tuple[Scope, Work]], stock: Work) -> dic
     return {
         "step": name,
         "ms": {mode: us / 1e3 for mode, us in wall_times(works, 1.2).items()},
+        "floor_ms": None if STEPS[name].trains else floor_time(stock) / 1e3,
         "peak_mib": peaks,
         "difference": {
             mode: ((y - expected).norm() / expected.norm()).item() for mode, y in outputs.items()

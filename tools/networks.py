@@ -18,14 +18,14 @@ def vae_decoder() -> nn.Module:
     return nn.Sequential(vae.post_quant_conv, vae.decoder)
 
 
-class WanDecoder(nn.Module):
-    """Wan's VAE, which decodes one frame at a time through `decode`."""
+class Decoder(nn.Module):
+    """This calls `decode` on diffusers' `AutoencoderKL<family>`, in its default configuration."""
 
-    def __init__(self) -> None:
-        from diffusers import AutoencoderKLWan
+    def __init__(self, family: str) -> None:
+        import diffusers
 
         super().__init__()
-        self.vae: Any = AutoencoderKLWan()
+        self.vae: Any = getattr(diffusers, f"AutoencoderKL{family}")()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.vae.decode(x).sample

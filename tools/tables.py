@@ -77,6 +77,7 @@ def by_step(rows: list[Row], field: str) -> dict[str, dict[str, float]]:
 
 def models(rows: list[Row]) -> str:
     ms, peaks, firsts = (by_step(rows, field) for field in ("ms", "peak_mib", "first_step_s"))
+    floors = {row["step"]: row.get("floor_ms") for row in rows}
     modes = list(dict.fromkeys(mode for step in ms.values() for mode in step))
 
     def cell(step: str, mode: str) -> str:
@@ -84,7 +85,8 @@ def models(rows: list[Row]) -> str:
             return ""
         gain = f" ({ms[step][modes[0]] / ms[step][mode]:.2f}×)" if mode != modes[0] else ""
         start = f", first in {firsts[step][mode]:.1f} s" if mode in firsts[step] else ""
-        return f"{ms[step][mode]:.1f} ms{gain}, {peaks[step][mode] / 1024:.2f} GiB{start}"
+        over = f", {ms[step][mode] / floor:.2f}× the floor" if (floor := floors[step]) else ""
+        return f"{ms[step][mode]:.1f} ms{gain}{over}, {peaks[step][mode] / 1024:.2f} GiB{start}"
 
     lines = [[step, *(cell(step, mode) for mode in modes)] for step in ms]
     return table(["step", *modes], lines)

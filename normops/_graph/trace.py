@@ -1,7 +1,7 @@
 """One trace of a module's `forward`: its guards, and its rewritten graph, which runs eagerly."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -39,8 +39,10 @@ class Trace:
         self.fuses = bool(matches)
         recorder.guard_tensors()
         tracer.guard_identities()
-        _defer_counters(graph, {recorder.inputs[n]: recorder.tensors[n][0] for n in written})
-        inputs = list(recorder.inputs)
+        _defer_counters(graph.graph, {recorder.inputs[n]: recorder.tensors[n][0] for n in written})
+        _pop_inputs(graph.graph, recorder.inputs.values())
+        graph.recompile()
+        inputs = list(reversed(recorder.inputs))
         self.guards, self.forward = tracer.guards.compile(inputs), graph.forward
         log.debug("traced %s:\n%s%s", type(module), tracer.guards.source(inputs), graph.code)
         for node in graph.graph.nodes:
@@ -64,7 +66,7 @@ class Trace:
             _report.add(self.rows)
         grad_mode, counters = torch.is_grad_enabled(), list[Tensor]()
         try:
-            return self.forward(counters, *inputs)
+            return self.forward(inputs, counters)
         except BaseException as error:
             torch.set_grad_enabled(grad_mode)  # A graph has no `with`.
             retries = self.has_handler and isinstance(error, Exception)
@@ -76,17 +78,26 @@ class Trace:
         return self.FAILED
 
 
-def _defer_counters(module: fx.GraphModule, written: dict[fx.Node, Tensor]) -> None:
+def _defer_counters(graph: fx.Graph, written: dict[fx.Node, Tensor]) -> None:
     """Collect counters that nothing reads, such as `num_batches_tracked`, for a single launch."""
-    with module.graph.inserting_before(None):
-        counters = module.graph.placeholder("counters")
+    with graph.inserting_before(None):
+        counters = graph.placeholder("counters")
     for node, tensor in written.items():
         if len(node.users) == 1 and tensor.dtype == torch.int64 and not tensor.is_inference():
             (user,) = node.users
             adds_one = user.target == "add_" and is_same(user.args[1:], (1,))
             if adds_one and not (tensor.dim() or user.kwargs or user.users):
                 user.target, user.args = "append", (counters, node)
-    module.recompile()
+
+
+def _pop_inputs(graph: fx.Graph, placeholders: Iterable[fx.Node]) -> None:
+    """Take the inputs out of a list. As arguments, they would outlive a cache that drops them."""
+    with graph.inserting_before(None):
+        inputs = graph.placeholder("inputs")
+    for node in placeholders:
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(graph.call_method("pop", (inputs,)))
+        graph.erase_node(node)
 
 
 def _are_apart(written: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
