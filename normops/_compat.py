@@ -349,24 +349,41 @@ def symbolic_guards(mode: Any) -> list[str]:
 python_composites = _C._EnablePythonDispatcher
 
 
-def interpolated(function: Any, args: Any, kwargs: Any) -> Tensor:
-    """Interpolate a fake tensor. Only the real op shows the result's dtype and layout."""
+def _for_real(function: Any, args: Any, kwargs: Any) -> Tensor:
+    """Call the function with tensors of ones in place of the fake ones."""
 
     def real(each: Any) -> Any:
         if isinstance(each, Tensor):
             shape, strides = tree_map(real, (tuple(each.shape), each.stride()))
-            return torch.empty_strided(shape, strides, dtype=each.dtype, device=each.device)
+            ones = torch.empty_strided(shape, strides, dtype=each.dtype, device=each.device)
+            return ones.fill_(1)
         return each.node.hint if isinstance(each, torch.SymInt | torch.SymFloat) else each
 
+    with _disable_current_modes():
+        return function(*tree_map(real, args), **tree_map(real, kwargs))
+
+
+def interpolated(function: Any, args: Any, kwargs: Any) -> Tensor:
+    """Interpolate a fake tensor. Only the real op shows the result's dtype and layout."""
     with python_composites():
         fake = function(*args, **kwargs)
-    with _disable_current_modes():
-        result = function(*tree_map(real, args), **tree_map(real, kwargs))
+    result = _for_real(function, args, kwargs)
     return fake.to(result.dtype, memory_format=torch._prims_common.suggest_memory_format(result))
 
 
+def _pointwise(op: Any, args: Any, kwargs: Any) -> Any:
+    """With one channel or one position, both formats fit a result. Only the real op shows which."""
+    fake, format_of = op(*args, **kwargs), torch._prims_common.suggest_memory_format
+    if type(fake) is FakeTensor and fake.dim() in (4, 5):
+        is_one = [type(size) is int and size == 1 for size in fake.shape]
+        if is_one[1] or all(is_one[2:]):
+            real = format_of(_for_real(op, args, kwargs))
+            return fake if format_of(fake) == real else fake.clone(memory_format=real)
+    return fake
+
+
 class watching_ops(TorchDispatchMode):
-    """A mode that passes each ATen op, with its arguments by name, to a function."""
+    """This mode shows each ATen op to a function, and corrects the strides of fake results."""
 
     def __init__(self, watch: Callable[[Any, dict[str, Any]], None]) -> None:
         super().__init__()
@@ -375,6 +392,9 @@ class watching_ops(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = {each.name: each.default_value for each in arguments_of(op)}
         self.watch(op, named | dict(zip(named, args, strict=False)) | (kwargs or {}))
+        draws = torch.Tag.nondeterministic_seeded in op.tags
+        if torch.Tag.pointwise in op.tags and is_pure_op(op) and not draws:
+            return _pointwise(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
 
 

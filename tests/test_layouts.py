@@ -101,6 +101,22 @@ def test_ops_that_can_tell_get_channels_first(name, mode):
     assert usage() == {"instance": (1, 1, {})}
 
 
+@pytest.mark.parametrize("shape", [(2, 4, 1, 1), (2, 1, 2, 3), (2, 4, 1, 1, 1)])
+@pytest.mark.parametrize("activation", [F.relu, F.silu, lambda h: h.tanh() * 2])
+def test_a_tensor_that_fits_both_formats_hands_on_stocks(shape, activation):
+    """A fake activation keeps channels-last strides here, and a real one drops them."""
+
+    class Branch(nn.Module):
+        def forward(self, x):
+            h = activation(F.group_norm(x, 1))
+            return F.pad(h, (1, 1)), F.interpolate(h, scale_factor=2)
+
+    x = arrange(randn(*shape, dtype=F64), "last")
+    with enabled(ops=[]):
+        torch.testing.assert_close(normops.fuse(Branch())(x), Branch()(x), check_stride=True)
+    assert usage() == {"group": (1, 0, {})}
+
+
 def test_keep_layout_gives_cudnns_1d_batch_norm_channels_first():
     x = arrange(randn(2, 4, 6), "last").requires_grad_()
     with enabled(keep_layout=True):

@@ -84,6 +84,8 @@ OTHERS = [
     "{a} + F.adaptive_avg_pool2d({b}, 1)", "F.batch_norm({a}, mean.clone(), var.clone())",
     "{a} * mean[:, None, None].clone()", "{a} * ({a}.stride(1) == 1)",
     "checkpoint(block, {a}, use_reentrant=False)",
+    "F.conv2d(F.pad({a}, (1, 1, 2, 0)), kernel.repeat(1, 1, 3, 3) / 9)",
+    "F.conv2d(F.pad({a}, (0, 0, 1, 1)), kernel.repeat(1, 1, 3, 1) / 3, bias)",
 ]  # fmt: skip
 WRITES = [
     "{a}.mul_(2)", "{a}[0].zero_()", "{a}[:, 1] = 0.5", "{a}.copy_({b}.detach() * 2)", "{a} -= 1",

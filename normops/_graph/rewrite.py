@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from .. import _compat, _report
 from .._fused import route
 from .._stats import OPS
-from . import arithmetic, growth, patterns
+from . import arithmetic, growth, padding, patterns
 from .effects import Effects, value
 from .patterns import Match, Skipped
 from .surgery import substitute
@@ -55,6 +55,7 @@ def rewrite_for_eager(
         if not route.serves(value(found.tensors.x)):
             raise Skipped("normops does not serve this device")
 
+    padding.fold_pads(module.graph)
     return _rewrite(module, check, eager=True, keep_dtype=keep_dtype)
 
 

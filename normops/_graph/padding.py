@@ -1,0 +1,122 @@
+"""Let a convolution pad for itself, where a graph pads its input with zeros.
+
+A causal video convolution pads only before the first frame, which no convolution can. But on a lone
+frame, the kernel's earlier taps meet only zeros. Without those taps the padding is even again.
+"""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Graph, Node
+
+from . import strides
+from .effects import Effects, value
+from .patterns import Table, read
+
+# This gives the input and the amounts, if the padding is zeros.
+ZERO_PADS: Table = {
+    F.pad: lambda input, pad, mode="constant", value=None: (
+        mode == "constant" and value in (None, 0) and (input, pad)
+    )
+}
+CONVOLUTION_ARGUMENTS: Table = dict.fromkeys(
+    [torch.conv1d, torch.conv2d, torch.conv3d],
+    lambda input, weight, bias=None, stride=1, padding=0, dilation=1, groups=1: (
+        input, weight, bias, stride, padding, dilation, groups
+    ),
+)  # fmt: skip
+
+
+class Axis(NamedTuple):
+    """One spatial axis of a convolution, with all the zeros on each side of its input."""
+
+    size: int
+    before: int
+    after: int
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def outputs(self) -> int:
+        reach = self.dilation * (self.taps - 1) + 1
+        return (self.before + self.size + self.after - reach) // self.stride + 1
+
+    def evened(self) -> tuple[slice, int] | None:
+        """Return the taps to keep and the padding on both sides that give the same outputs."""
+        if self.before == self.after:
+            return slice(None), self.before
+        if type(self.size) is not int:  # The answer would tie the trace to this size.
+            return None
+        travel = (self.outputs - 1) * self.stride
+        starts = [tap * self.dilation - self.before for tap in range(self.taps)]
+        live = [tap for tap, start in enumerate(starts) if -travel <= start < self.size]
+        if not live or (padding := -starts[live[0]]) < 0:
+            return None
+        even = self._replace(before=padding, after=padding, taps=len(live))
+        if even.outputs != self.outputs:
+            return None
+        return slice(None) if len(live) == self.taps else slice(live[0], live[-1] + 1), padding
+
+
+def fold_pads(graph: Graph) -> None:
+    effects = Effects(graph)
+    for conv in effects.position:
+        arguments = read(CONVOLUTION_ARGUMENTS, conv)
+        pad = arguments and read(ZERO_PADS, arguments[0])
+        if pad and _can_read_directly(conv, pad[0], arguments[0], arguments[1], effects):
+            _fold(conv, *pad, *arguments)
+
+
+def _can_read_directly(conv: Node, x: Node, padded: Node, weight: Node, effects: Effects) -> bool:
+    if not all(map(effects.is_reliable, (conv, x, padded, weight))):
+        return False
+    if value(conv).requires_grad:  # Backward would save x, which the caller may yet change.
+        return False
+    # The result's layout follows those of the input and the weight, so they must stay clear.
+    layout, kernel = strides.format_of(value(x)), strides.format_of(value(weight))
+    return (
+        bool(layout and kernel)
+        and 0 not in (size for size in value(x).shape if type(size) is int)
+        and layout == strides.format_of(value(padded))
+        and (kernel == torch.contiguous_format or value(weight).shape[1] > 1)
+        and list(padded.users) == [conv]
+        and padded is not weight
+        and effects.region[padded] == effects.region[conv]
+        and not effects.is_written([x], padded, conv)
+    )
+
+
+def _fold(
+    conv: Node, x: Node, amounts: Any, padded: Node, weight: Node, bias: Node | None,
+    stride: Any, padding: Any, dilation: Any, groups: Any,
+) -> None:  # fmt: skip
+    """Remove the pad, if every axis can do without it."""
+    kernel = value(weight).shape[2:]
+    rank = len(kernel)
+    if not isinstance(amounts, list | tuple) or len(amounts) > 2 * rank:
+        return
+    amounts = [*amounts, *[0] * (2 * rank - len(amounts))]  # They begin with the last axis.
+    own, steps, gaps = (_per_axis(each, rank) for each in (padding, stride, dilation))
+    sizes = value(x).shape[-rank:]
+    if not all(type(n) is int and n >= 0 for n in (*amounts, *own, *steps, *gaps, *kernel)):
+        return
+    before, after = (map(operator.add, amounts[side::2][::-1], own) for side in (0, 1))
+    axes = [axis.evened() for axis in map(Axis, sizes, before, after, kernel, steps, gaps)]
+    if not all(axes):
+        return
+    taps, even = zip(*filter(None, axes), strict=True)
+    if any(each != slice(None) for each in taps):
+        kept = value(weight).detach()[(..., *taps)]
+        with conv.graph.inserting_before(conv):
+            weight = conv.graph.call_function(operator.getitem, (weight, (..., *taps)))
+        weight.meta["example_value"] = kept
+    conv.args, conv.kwargs = (x, weight, bias, stride, even, dilation, groups), {}
+    conv.graph.erase_node(padded)
+
+
+def _per_axis(argument: Any, rank: int) -> list[Any]:
+    given = list(argument) if isinstance(argument, list | tuple) else [argument]
+    return given * (rank // len(given))
