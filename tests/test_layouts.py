@@ -117,6 +117,21 @@ def test_a_tensor_that_fits_both_formats_hands_on_stocks(shape, activation):
     assert usage() == {"group": (1, 0, {})}
 
 
+@pytest.mark.parametrize("between", [lambda h: h, lambda h: h + 1])
+def test_a_write_under_no_grad_keeps_the_gradient(between):
+    def write(h):
+        h = between(h)
+        with torch.no_grad():
+            return h.add_(1)
+
+    x, results = arrange(randn(2, 4, 3, 5, dtype=F64), "last").requires_grad_(), []
+    for model in (After(write), normops.fuse(After(write))):
+        with enabled(ops=[]):
+            results.append(((y := model(x)), y.stride(), torch.autograd.grad(y.sin().sum(), x)))
+    torch.testing.assert_close(*results)
+    assert usage() == {"instance": (1, 1, {})}
+
+
 def test_keep_layout_gives_cudnns_1d_batch_norm_channels_first():
     x = arrange(randn(2, 4, 6), "last").requires_grad_()
     with enabled(keep_layout=True):

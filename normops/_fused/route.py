@@ -42,7 +42,7 @@ def run(
         if torch.jit.is_tracing() or _knows_only_stock(tensors):
             return stock.fused_norm(_call(tensors, *options))
         if not torch.compiler.is_compiling():  # A subclass sees one call, as with a stock norm.
-            return handle_torch_function(run, tensors, *tensors, *options)
+            return handle_torch_function(run, tensors, *(tensors + options))
     if residual is not None:
         residual = _checked(residual, input)
     if name == "channel_norm":

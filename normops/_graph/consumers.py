@@ -103,6 +103,8 @@ def _takes_over(node: Node, effects: Effects) -> bool:
     while effects.is_reliable(node) and node.args and isinstance(first := node.args[0], Node):
         if consumers(first) != [node] or storages([first]) != storages([node]):
             break
+        if effects.region[first] != effects.region[node]:
+            break  # Under `no_grad` the write keeps the tensor's history, and a copy would not.
         if _makes_a_tensor(first, effects):
             return True
         node = first

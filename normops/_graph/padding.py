@@ -109,9 +109,10 @@ def _fold(
         return
     taps, even = zip(*filter(None, axes), strict=True)
     if any(each != slice(None) for each in taps):
-        kept = value(weight).detach()[(..., *taps)]
+        index = slice(None), slice(None), *taps
+        kept = value(weight).detach()[index]
         with conv.graph.inserting_before(conv):
-            weight = conv.graph.call_function(operator.getitem, (weight, (..., *taps)))
+            weight = conv.graph.call_function(operator.getitem, (weight, index))
         weight.meta["example_value"] = kept
     conv.args, conv.kwargs = (x, weight, bias, stride, even, dilation, groups), {}
     conv.graph.erase_node(padded)
