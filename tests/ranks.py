@@ -1,6 +1,7 @@
 """Two ranks over gloo, on one device and one cold compile cache: `python -m tests.ranks DIRECTORY`."""
 
 import copy
+import gc
 import sys
 
 import torch
@@ -113,6 +114,10 @@ def main(rank, directory):
         check(rank, *args)
         if rank == 0:
             print(check.__name__, flush=True)
+    # A gloo thread that frees a tensor while Python exits aborts the process. FSDP's cycles would
+    # keep the group's threads alive until then.
+    gc.collect()
+    dist.barrier()
     dist.destroy_process_group()
 
 
