@@ -8,6 +8,8 @@ import normops
 from normops._runtime.native import native
 from tools import interpreter
 
+from .common import enabled
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 torch.set_num_threads(1)
@@ -48,3 +50,10 @@ def clean_slate():
     normops.reset_stats()
     yield
     normops.disable()
+
+
+@pytest.fixture
+def served():
+    """No op is overridden, so every count is fuse's. CUDA needs not even this."""
+    with enabled(ops=[]):
+        yield

@@ -22,6 +22,8 @@ from tools.memory import arrange
 
 from .common import DEVICE, enabled, layer, needs_gpu, output_of, randn, saved_by, usage
 
+pytestmark = pytest.mark.usefixtures("served")
+
 F64 = torch.float64
 
 
@@ -80,13 +82,6 @@ def outcomes(report):
 
 def traces(module):
     return len(module._compiled_call_impl.traces)
-
-
-@pytest.fixture(autouse=True)
-def served():
-    """No op is overridden, so every count is fuse's. CUDA needs not even this."""
-    with enabled(ops=[]):
-        yield
 
 
 def test_in_place_and_twice():

@@ -13,15 +13,11 @@ import normops
 from normops._graph.padding import Axis
 from tools.memory import arrange
 
-from .common import DEVICE, enabled, randn, usage
+from .common import DEVICE, randn, usage
+
+pytestmark = pytest.mark.usefixtures("served")
 
 F64 = torch.float64
-
-
-@pytest.fixture(autouse=True)
-def served():
-    with enabled(ops=[]):
-        yield
 
 
 class Padded(nn.Module):

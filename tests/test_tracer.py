@@ -26,13 +26,9 @@ from tools import stateful
 
 from .common import DEVICE, enabled, output_of, randn, usage
 
+pytestmark = pytest.mark.usefixtures("served")
+
 F64 = torch.float64
-
-
-@pytest.fixture(autouse=True)
-def served():
-    with enabled(ops=[]):
-        yield
 
 
 class Module(nn.Module):
