@@ -322,6 +322,11 @@ def new_symbol(mode: Any, name: str, value: int, is_size: bool) -> Any:
     )
 
 
+def hint(size: Any) -> int:
+    """Return the value that a size had when it was traced. Unlike `int`, this adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
 def simplified(number: Any) -> Any:
     """Return a symbolic number as a constant, if the guards so far fix its value."""
     return number.node.hint if number.node.expr.is_number else number

@@ -1,6 +1,10 @@
 """The tensors that a fused norm takes. It computes
 
-    activation(norm(x + shift) · weight + bias + residual)
+    activation((norm(x + shift) · weight + bias) · scale + residual)
+
+With a skip or a `sum_shift`, it first rounds and writes out the *total* that then stands for x:
+
+    total = (x + skip + sum_shift) · factor
 
 The ops' schemas, the kernel's pointers, the checks of arguments, what backward saves and the
 gradients that it returns are all derived from the table here.
@@ -59,15 +63,21 @@ OPERANDS = (
     Operand("shift", Shape.BROADCAST, Dtype.ANY, Saved.ALWAYS, "out"),
     # This gives a leaky ReLU a negative slope for each channel.
     Operand("prelu", Shape.CHANNELS, Dtype.SAME_ACCUMULATION, Saved.ALWAYS, "dprelu"),
+    Operand("scale", Shape.FULL, Dtype.X_OR_WIDER, Saved.ALWAYS, "dscale"),
+    # These two get their gradients from the total's own autograd node.
+    Operand("skip", Shape.FULL, Dtype.X_OR_WIDER, Saved.NEVER, None),
+    Operand("sum_shift", Shape.BROADCAST, Dtype.ANY, Saved.NEVER, None),
 )
 NAMES = tuple(each.name for each in OPERANDS)
 DIFFERENTIABLE = tuple(each for each in OPERANDS if each.gradient)
+SUMMANDS = "x", "skip", "sum_shift"
 COPYABLE = tuple(each for each in OPERANDS if each.copy)
 
 # A kernel also reads or writes these tensors, which are no operands.
 INTERNAL = (
     "dy",
     "out",  # y in forward, and dx in backward
+    "total",
     "mean",  # With packed statistics, this holds rstd too.
     "rstd",
     "signs",  # one bit for each value of the activation's input, in x's memory order
@@ -80,8 +90,8 @@ FIELDS = tuple(
     )
 )
 # These fields have x's shape. Where their layouts tie, the first one's wins.
-_FULL = [each for each in DIFFERENTIABLE if each.shape is Shape.FULL]
-FULL_SIZE = "out", "x", "dy", *(name for each in _FULL[1:] for name in (each.name, each.gradient))
+_FULL = [(each.name, each.gradient) for each in OPERANDS[1:] if each.shape is Shape.FULL]
+FULL_SIZE = "out", "total", "x", "dy", *(name for pair in _FULL for name in pair if name)
 
 # A `Tensors` holds real tensors, their signatures or graph nodes. A field that is None is absent,
 # and a kernel is compiled without the code for it.

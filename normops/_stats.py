@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-OPS = ("group_norm", "batch_norm", "instance_norm", "sync_batch_norm", "channel_norm")
+OPS = ("group_norm", "batch_norm", "instance_norm", "sync_batch_norm", "channel_norm", "gather")
 DIRECTIONS = ("forward", "backward")
 
 

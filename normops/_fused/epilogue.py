@@ -22,17 +22,21 @@ def affine(z: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def before_activation(
-    z: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
-) -> Tensor:
+    z: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
+    scale: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     z = affine(z, weight, bias)
+    if scale is not None:
+        z = z * scale
     return z if residual is None else z + residual
 
 
 def epilogue(
     z: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None,
     activation: str | None, negative_slope: float, prelu: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    z = before_activation(z, weight, bias, residual)
+    z = before_activation(z, weight, bias, residual, scale)
     if prelu is not None:
         return torch.where(z > 0, z, affine(z, prelu, None))
     return activate(z, activation, negative_slope)

@@ -4,6 +4,7 @@ These serve callers that must see into the norm: higher derivatives, transforms,
 wrap tensors, and exporters.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,12 +25,14 @@ def dtype_of(name: str | None, default: Tensor) -> torch.dtype:
     return getattr(torch, name) if name else default.dtype
 
 
+def no_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
+
+
 def _without_autocast(function: Callable[[Call], Any]) -> Callable[[Call], Any]:
     def run(call: Call) -> Any:
-        device = next(each for each in call.tensors if each is not None).device.type
-        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-            return function(call)
-        with torch.autocast(device, enabled=False):
+        with no_autocast(next(each for each in call.tensors if each is not None).device.type):
             return function(call)
 
     return run
@@ -69,6 +72,22 @@ def _rstd(norm: Norm, variance: Tensor, eps: float) -> Tensor:
     return torch.where(clamped, -1 / eps, variance.masked_fill(clamped, 1).rsqrt())
 
 
+def normalized(norm: Norm, x: Tensor, eps: float) -> Tensor:
+    centred, _, variance = _moments(norm, shifted(Tensors(x)))
+    return _shaped_like(norm, x, centred * _rstd(norm, variance, eps).abs())
+
+
+def on_total(call: Call) -> tuple[Call, Tensor | None]:
+    """Return the call with its total in x's place, and that total, if it has one."""
+    t = call.tensors
+    if not schemas.has_total(t):
+        return call, None
+    total = shifted(Tensors(t.x, shift=t.sum_shift))
+    total = (total if t.skip is None else total + t.skip) * call.scalars.factor
+    total = laid_out_like(t.x, total.to(t.x.dtype))
+    return call._replace(tensors=t._replace(x=total, skip=None, sum_shift=None)), total
+
+
 def shifted(tensors: Tensors) -> Tensor:
     """Return x + shift in the accumulation type."""
     x = tensors.x.to(torch.promote_types(tensors.x.dtype, torch.float32))
@@ -86,6 +105,7 @@ def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
 
 @_without_autocast
 def forward(call: Call) -> tuple[Tensor | None, ...]:
+    call, total = on_total(call)
     t, norm = call.tensors, call.norm
     x, eps, terms = shifted(t), call.scalars.eps, list[Any]([None, None])
     if norm.source == "input":
@@ -98,9 +118,10 @@ def forward(call: Call) -> tuple[Tensor | None, ...]:
         mean, variance = (each.to(x.dtype)[:, None] for each in (t.running_mean, t.running_var))
         centred, statistics = _as_sets(norm, x) - mean, [mean, (variance + eps).rsqrt()]
     z, slope = _shaped_like(norm, x, centred * statistics[-1].abs()), call.scalars.negative_slope
-    y = epilogue(z, t.weight, t.bias, t.residual, norm.activation, slope, t.prelu)
+    y = epilogue(z, t.weight, t.bias, t.residual, norm.activation, slope, t.prelu, t.scale)
     packed = torch.stack([each.detach().reshape(norm.sets(x.shape)) for each in statistics])
-    return laid_out_like(t.x, y.to(dtype_of(norm.dtype, t.x))), packed, None, *terms
+    y = laid_out_like(t.x, y.to(dtype_of(norm.dtype, t.x)))
+    return y if call.others["applies"] else None, total, packed, None, *terms
 
 
 @_without_autocast
@@ -128,7 +149,7 @@ def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
     else:
         centred, rstd = _as_sets(norm, x) - statistics[0, :, None], statistics[1, :, None]
     sets = centred * rstd
-    normalized = _shaped_like(norm, x, sets)
+    standard = _shaped_like(norm, x, sets)
 
     def sum_per_channel(terms: Tensor) -> Tensor:
         planes = terms.reshape(*x.shape[:2], math.prod(x.shape[2:]))
@@ -144,12 +165,17 @@ def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
     elif t.out is not None:
         z = t.out.to(x.dtype)
     elif norm.activation:
-        z = before_activation(normalized, t.weight, t.bias, t.residual)
+        z = before_activation(standard, t.weight, t.bias, t.residual, t.scale)
     if t.prelu is not None:
         dprelu = sum_per_channel(torch.where(z > 0, 0, dz * z))
         dz = torch.where(z > 0, dz, times(dz, t.prelu))
     elif norm.activation:
         dz = ACTIVATIONS[norm.activation].backward(dz, z, negative_slope)
+
+    dresidual, dscale = dz, None
+    if t.scale is not None:
+        dz, dscale = dz * t.scale, times(dz * standard, t.weight)
+        dscale = dscale if t.bias is None else dscale + times(dresidual, t.bias)
 
     dx = _as_sets(norm, times(dz, t.weight))
     if norm.source == "input":
@@ -157,9 +183,10 @@ def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
         dx = dx - offset - sets * (_mean(norm, dx * sets) * varies)
     return {
         "out": _shaped_like(norm, x, dx * rstd),
-        "dweight": sum_per_channel(dz * normalized),
+        "dweight": sum_per_channel(dz * standard),
         "dbias": sum_per_channel(dz),
-        "dresidual": dz,
+        "dresidual": dresidual,
+        "dscale": dscale,
         "dprelu": dprelu,
     }
 

@@ -15,7 +15,7 @@ from .._runtime.registry import Registry
 from .._runtime.router import Override
 from .._runtime.signature import describe
 from .._runtime.validation import Declined
-from . import formula, schemas, spec, stock
+from . import formula, gather, schemas, spec, stock
 from .schemas import Call
 
 
@@ -39,8 +39,8 @@ def _described(call: Call) -> Call:
     return call._replace(tensors=Tensors(*(t if t is None else describe(t) for t in call.tensors)))
 
 
-def _without_mutation(call: Call) -> Tensor:
-    """Run `fused_norm` as the op `forward`, and update the buffers in stock ops."""
+def _without_mutation(call: Call) -> tuple[Tensor, Tensor | None]:
+    """Run `summed_norm` as the op `forward`, and update the buffers in stock ops."""
     tensors, norm, momentum = call.tensors, call.norm, call.scalars.momentum
     for name in (each.name for each in COPYABLE):
         if norm.saves & copy_bit(name) and (vector := getattr(tensors, name)) is not None:
@@ -49,15 +49,16 @@ def _without_mutation(call: Call) -> Tensor:
     buffers = [tensors.running_mean, tensors.running_var]
     if tracks := norm.source == "input" and buffers[0] is not None:
         tensors = tensors._replace(running_mean=None, running_var=None)
-    y, _, _, *terms = schemas.forward(Call(tensors, norm, call.scalars, {"tracks": tracks}))
+    others = {"tracks": tracks, "applies": True}
+    y, total, _, _, *terms = schemas.forward(Call(tensors, norm, call.scalars, others))
     if tracks:
         pairs = zip(buffers, terms, strict=True)
         updated = [(1 - momentum) * old.to(new.dtype) + momentum * new for old, new in pairs]
         _compat.foreach_copy(buffers, updated)  # A compiler then updates both in one launch.
-    return y
+    return y, total
 
 
-def under_mode(wanted: Spec, args: Sequence[Any]) -> Tensor:
+def under_mode(wanted: Spec, args: Sequence[Any]) -> Any:
     """Compute a differentiable spec in ops that a dispatch mode can watch, cache or replay.
 
     They save what the plan would, so a checkpoint may recompute under other modes than it ran with.
@@ -70,17 +71,19 @@ def under_mode(wanted: Spec, args: Sequence[Any]) -> Tensor:
         mean, var = tensors.running_mean.data, tensors.running_var.data
         tensors = tensors._replace(running_mean=mean, running_var=var)
     scalars = Scalars(*(args[each.slot] if each else 0.0 for each in wanted.scalars))
-    y, out = _without_mutation(Call(tensors, wanted.norm, scalars)), wanted.outputs.out
-    return y if y.stride() == out.strides else y.as_strided(out.shape, out.strides)
+    y, total = _without_mutation(Call(tensors, wanted.norm, scalars))
+    out = wanted.outputs.out
+    y = y if y.stride() == out.strides else y.as_strided(out.shape, out.strides)
+    return (y, total) if "total" in wanted.returns else y
 
 
-def _fused_norm(*args: Any) -> Tensor:
+def _summed_norm(*args: Any) -> tuple[Tensor, Tensor | None]:
     call = schemas.fused_norm.parse(args)
     if _compat.in_torch_compile() and gate.can_hold_op(args) and kernels_take(call):
         # A bit mask depends on x's layout, which a compiler may change.
         saves = call.norm.saves & ~int(Saves.SIGNS)
         return _without_mutation(call._replace(norm=call.norm._replace(saves=saves)))
-    return stock.like_the_kernels(call)
+    return stock.with_total(call)
 
 
 class _ReluMask(torch.autograd.Function):
@@ -105,17 +108,16 @@ def _forward_with_autograd(*args: Any) -> Any:
     if not gate.can_hold_op(args):
         return formula.forward(call)
     with _compat.below_autograd():
-        y, statistics, signs, *terms = schemas.forward.op(*args)
-    if torch.is_grad_enabled() and _compat.any_requires_grad(*args):
-        norm, tensors = call.norm, call.tensors._replace(mean=statistics, signs=signs, out=y)
+        y, total, statistics, signs, *terms = schemas.forward.op(*args)
+    if y is not None and torch.is_grad_enabled() and _compat.any_requires_grad(*args):
+        norm, tensors = call.norm, call.tensors._replace(mean=statistics, signs=signs)
         masks = norm.activation == "relu" and tensors.residual is not None and _compat.is_traced(y)
         norm = norm._replace(activation=None) if masks else norm
-        derivative = spec.derivative(norm, _described(call).tensors, signs is not None)
-        y = autograd.attach(
-            derivative, tensors._asdict() | call.scalars._asdict() | {None: None}, "out"
-        )
-        y = _ReluMask.apply(y) if masks else y
-    return y, statistics, signs, *terms
+        values = tensors._asdict() | call.scalars._asdict() | {None: None, "out": y, "total": total}
+        for node in spec.derivatives(norm, _described(call).tensors, signs is not None):
+            autograd.attach(node, values)
+        y, total = _ReluMask.apply(values["out"]) if masks else values["out"], values["total"]
+    return y, total, statistics, signs, *terms
 
 
 def _empty(x: Tensor, like: Maybe) -> Tensor | None:
@@ -128,7 +130,9 @@ def _forward_fake(*args: Any) -> Any:
     statistics = _empty(x, packed := spec.statistics(norm, describe(x)))
     term = packed._replace(shape=x.shape[1:2]) if call.others["tracks"] else None
     y = torch.empty_like(x, dtype=formula.dtype_of(norm.dtype, x))
-    return y, statistics, _empty(x, spec.signs(norm, describe(x))), _empty(x, term), _empty(x, term)
+    total = torch.empty_like(x) if schemas.has_total(call.tensors) else None
+    rest = (_empty(x, like) for like in (spec.signs(norm, describe(x)), term, term))
+    return y if call.others["applies"] else None, total, statistics, *rest
 
 
 def _backward_with_autograd(*args: Any) -> Any:
@@ -171,16 +175,25 @@ def _implement_with(op: schemas.Op, function: Callable[[Call], Any], *keys: str)
 # These are the keys of torch.func's transforms, and of the vmap that batched gradients use.
 TRANSFORMS = "FuncTorchDynamicLayerFrontMode", "Batched"
 
-implement(schemas.fused_norm.op, _fused_norm, "CompositeImplicitAutograd")
+implement(schemas.fused_norm.op, lambda *args: _summed_norm(*args)[0], "CompositeImplicitAutograd")
+implement(schemas.summed_norm.op, _summed_norm, "CompositeImplicitAutograd")
 implement(schemas.forward.op, _forward_with_autograd, "Autograd")
 implement(schemas.forward.op, _forward_fake, "Meta")
 implement(schemas.backward.op, _backward_with_autograd, "Autograd")
 implement(schemas.backward.op, _backward_fake, "Meta")
 _implement_with(schemas.fused_norm, stock.like_the_kernels, *TRANSFORMS)
+_implement_with(schemas.summed_norm, stock.with_total, *TRANSFORMS)
 _implement_with(schemas.forward, formula.forward, "CompositeExplicitAutograd", *TRANSFORMS)
 _implement_with(schemas.backward, formula.backward, "CompositeExplicitAutograd", *TRANSFORMS)
 
+implement(gather.op, gather.with_autograd, "Autograd")
+implement(gather.op, gather.in_stock_ops, "Meta", "CompositeExplicitAutograd", *TRANSFORMS)
+
 _OVERRIDES = [
+    Override(gather.op, gather.spec, "gather", lapses="", redispatches=True),
+    Override(
+        schemas.summed_norm.op, spec.summed_norm, None, lapses="fusion", under_mode=under_mode
+    ),
     Override(schemas.fused_norm.op, spec.fused_norm, None, lapses="fusion", under_mode=under_mode),
     Override(schemas.forward.op, spec.forward, None, lapses="", redispatches=True),
     Override(schemas.backward.op, spec.backward, None, "backward", lapses="", redispatches=True),

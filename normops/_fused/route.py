@@ -65,7 +65,7 @@ def run(
     if usual and serves(input) and not _compat.is_exporting():
         masks = residual is not None and activation in signs.ACTIVATIONS and torch.is_grad_enabled()
         return _fused_norm(
-            *tensors, *_GRAPH_OPERANDS, eps, momentum, negative_slope, name, groups,
+            *tensors, *_GRAPH_OPERANDS, eps, momentum, negative_slope, 1.0, name, groups,
             "input" if training else "running", form, activation, None, _SIGNS if masks else _X,
         )  # fmt: skip
     options = name, groups, training, form, momentum, eps, activation, negative_slope
@@ -78,7 +78,7 @@ def _call(
 ) -> schemas.Call:  # fmt: skip
     # Stock gets `training` as it was given, because it may be a proxy or of a type that it rejects.
     norm = Norm(name, groups, source_of(training is not False), form, activation)
-    scalars = Scalars(eps, momentum, negative_slope)
+    scalars = Scalars(eps, momentum, negative_slope, 1.0)
     return schemas.Call(Tensors(*tensors), norm, scalars, {"training": training})
 
 

@@ -1,4 +1,4 @@
-"""Our three ops, whose schemas follow from the table of operands and the fields of `Norm`.
+"""The ops of our norms, whose schemas follow from the table of operands and the fields of `Norm`.
 
 Each op is an overload named for the release, because compilers' disk caches know an op by its name
 alone. A dtype is passed by name, because AOTInductor in torch 2.11 garbles a ScalarType.
@@ -69,6 +69,10 @@ def shaped(norm: Norm, tensors: Tensors) -> Norm:
     return norm._replace(per_sample=matrices and not (norm.pooled or norm.per_position))
 
 
+def has_total(tensors: Tensors) -> bool:
+    return tensors.skip is not None or tensors.sum_shift is not None
+
+
 def wanted(call: Call) -> list[str]:
     """Name the operands whose gradients a backward call asks for."""
     return [o.name for bit, o in enumerate(DIFFERENTIABLE) if call.others["wanted"] >> bit & 1]
@@ -80,19 +84,24 @@ def _floats(*names: str) -> dict[str, str]:
 
 # `functional` and rewritten graphs call this op. Like `aten::batch_norm` it is a composite, and
 # updates its buffers without declaring so. A compiler sees it as `forward` and a few stock ops.
-fused_norm = Op("fused_norm", INPUTS | _floats(*Scalars._fields) | FORWARD_OPTIONS, 1)
+_ARGUMENTS = INPUTS | _floats(*Scalars._fields) | FORWARD_OPTIONS
+fused_norm = Op("fused_norm", _ARGUMENTS, 1)
+# This is the same op for a call that has a total, which it returns after y.
+summed_norm = Op("summed_norm", _ARGUMENTS, 2)
 
-# This op changes nothing, so a compiler may run it twice. It returns y, the packed statistics and
-# the bit mask. With `tracks`, it also returns this batch's terms for the two running statistics.
+# This op changes nothing, so a compiler may run it twice. It returns y, the total, the packed
+# statistics and the bit mask. With `tracks`, it also returns this batch's terms for the two running
+# statistics. Without `applies` it leaves y out, for a gather to compute from the statistics.
 # It takes any strides, as backward does, so Inductor may keep the layouts that it has chosen.
 forward = Op(
     "fused_norm_forward",
-    INPUTS | _floats("eps", "negative_slope") | FORWARD_OPTIONS | {"tracks": "bool"},
-    5,
+    INPUTS | _floats("eps", "negative_slope", "factor") | FORWARD_OPTIONS
+    | {"tracks": "bool", "applies": "bool"},
+    6,
     torch.Tag.flexible_layout,
-)
+)  # fmt: skip
 
-# This op is the derivative of both. It returns None for each gradient that is not wanted.
+# This op is the derivative of all three. It returns None for each gradient that is not wanted.
 backward = Op(
     "fused_norm_backward",
     {"dy": "Tensor"} | dict.fromkeys(SAVED, "Tensor?") | _floats("negative_slope") | OPTIONS

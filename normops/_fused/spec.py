@@ -6,7 +6,17 @@ from typing import Any
 
 from .._activations import ACTIVATIONS
 from .._kernels.arguments import Form
-from .._operands import COPYABLE, DIFFERENTIABLE, OPERANDS, Saved, Saves, Shape, Tensors, copy_bit
+from .._operands import (
+    COPYABLE,
+    DIFFERENTIABLE,
+    OPERANDS,
+    SUMMANDS,
+    Saved,
+    Saves,
+    Shape,
+    Tensors,
+    copy_bit,
+)
 from .._planner import layout
 from .._planner.signs import signs_for
 from .._planner.spec import Derivative, Maybe, Norm, Signature, Spec, Strides, accumulation_type
@@ -26,6 +36,7 @@ def check(call: Call) -> None:
     validate(norm, tensors)
     require(norm.dtype in (None, tensors.x.dtype, accumulation_type(tensors.x.dtype)))
     require(norm.source == "input" or tensors.running_mean or tensors.dy)
+    require(not (tensors.shift and schemas.has_total(tensors)))
     if tensors.prelu:
         require(norm.activation == "leaky_relu" and not (norm.per_sample or norm.per_position))
 
@@ -48,7 +59,7 @@ def signs(norm: Norm, x: Signature) -> Maybe:
     return signs_for(norm, x) if norm.saves & Saves.SIGNS else None
 
 
-def saved_tensors(norm: Norm, has_signs: bool) -> set[str]:
+def saved_tensors(norm: Norm, has_signs: bool, has_scale: bool = False) -> set[str]:
     """Name the tensors that backward reads. Every autograd node takes its list from here."""
     has_output = bool(norm.saves & Saves.Y)
     reasons = {
@@ -57,25 +68,33 @@ def saved_tensors(norm: Norm, has_signs: bool) -> set[str]:
         Saved.TO_RECOMPUTE: norm.activation and not (has_signs or has_output),
     }
     operands = {each.name for each in OPERANDS if reasons.get(each.saved)}
+    operands |= (
+        {"x", "bias"} if has_scale else set()
+    )  # The scale's gradient needs the norm's value.
     return operands | {"mean", *["signs"] * has_signs, *["out"] * has_output}
 
 
-def derivative(norm: Norm, inputs: Tensors, has_signs: bool) -> Derivative:
-    saved = saved_tensors(norm, has_signs)
+def derivatives(norm: Norm, inputs: Tensors, has_signs: bool) -> tuple[Derivative, ...]:
+    """A total has a node of its own, as on stock, so its other readers depend on no weight."""
+    saved = saved_tensors(norm, has_signs, inputs.scale is not None)
+    sums = [Derivative(None, "total", SUMMANDS, (), ("factor",), ())] * schemas.has_total(inputs)
+    source = {"x": "total"} if sums else {}
     copies = {
         each.name: each.copy
         for each in COPYABLE
         if norm.saves & copy_bit(each.name) and each.name in saved and getattr(inputs, each.name)
     }
     unsaved = (getattr(inputs, name.removesuffix("_dtype")) for name in schemas.DTYPES)
-    return Derivative(
+    node = Derivative(
         schemas.backward.op,
-        inputs=tuple(each.name for each in DIFFERENTIABLE),
-        saved=tuple(copies.get(name, name) if name in saved else None for name in schemas.SAVED),
+        "out",
+        inputs=tuple(source.get(each.name, each.name) for each in DIFFERENTIABLE),
+        saved=tuple((copies | source).get(n, n) if n in saved else None for n in schemas.SAVED),
         scalars=("negative_slope",),
         constants=(*norm, *(like and like.dtype for like in unsaved)),
         copies=tuple((copy, name) for name, copy in copies.items()),
     )
+    return *sums, node
 
 
 def differentiable(call: Call, strides: Strides) -> Spec:
@@ -83,14 +102,15 @@ def differentiable(call: Call, strides: Strides) -> Spec:
     inputs, norm, x = call.tensors, call.norm, call.tensors.x
     updates = norm.source == "input" and inputs.running_mean is not None
     y, mask = Signature(x.shape, strides, norm.dtype or x.dtype), signs(norm, x)
-    node = derivative(norm, inputs, mask is not None)
-    vectors = {copy: getattr(inputs, name) for copy, name in node.copies}
+    nodes = derivatives(norm, inputs, mask is not None)
+    total = y._replace(dtype=x.dtype) if schemas.has_total(inputs) else None
+    vectors = {copy: getattr(inputs, name) for copy, name in nodes[-1].copies}
     copies = {copy: layout.dense(like.shape, like.dtype) for copy, like in vectors.items()}
     return Spec(
         norm,
         "forward",
         inputs,
-        Tensors(out=y, mean=statistics(norm, x), signs=mask, **copies),
+        Tensors(out=y, total=total, mean=statistics(norm, x), signs=mask, **copies),
         returns=("out",),
         scalars=call.scalars,
         statistics="packed",
@@ -99,7 +119,7 @@ def differentiable(call: Call, strides: Strides) -> Spec:
         bumps_versions=updates and not norm.pooled,
         # It writes them after it has saved its tensors, but before an activation saves its own.
         updates_last=updates and not norm.pooled and norm.activation is None,
-        derivative=node,
+        derivatives=nodes,
     )
 
 
@@ -121,6 +141,10 @@ def fused_norm(*args: Any) -> Spec:
     return differentiable(call, preserved(call.tensors.x))
 
 
+def summed_norm(*args: Any) -> Spec:
+    return fused_norm(*args)._replace(returns=("out", "total"))
+
+
 def forward(*args: Any) -> Spec:
     check(call := schemas.forward.parse(args))
     norm, x, tracks = call.norm, call.tensors.x, call.others["tracks"]
@@ -128,14 +152,13 @@ def forward(*args: Any) -> Spec:
     require(not tracks or (norm.source == "input" and norm.width(x.shape[1]) == 1))
     spec = differentiable(call, preserved(x))
     term = layout.dense(x.shape[1:2], accumulation_type(x.dtype)) if tracks else None
+    y = spec.outputs.out if call.others["applies"] else None
+    require(y or norm.source == "input")
+    terms = ("running_mean", "running_var") if tracks else (None, None)
     return spec._replace(
-        outputs=spec.outputs._replace(running_mean=term, running_var=term),
-        returns=(
-            "out",
-            "mean",
-            "signs",
-            *(("running_mean", "running_var") if tracks else [None] * 2),
-        ),
+        outputs=spec.outputs._replace(out=y, running_mean=term, running_var=term),
+        returns=("out", "total", "mean", "signs", *terms),
+        derivatives=spec.derivatives if y else (),
         running="store" if tracks else None,
     )
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .epilogue import affine, epilogue
-from .formula import dtype_of, shifted
+from .formula import dtype_of, on_total, shifted
 from .schemas import Call
 
 
@@ -124,7 +124,7 @@ def _same_dtype(parameter: Any, x: Any) -> bool:
 
 def fused_norm(call: Call) -> Tensor:
     """Call one of those four functions. The call has only the operands of `functional`."""
-    t, norm, (eps, momentum, negative_slope) = call.tensors, call.norm, call.scalars
+    t, norm, (eps, momentum, negative_slope, _) = call.tensors, call.norm, call.scalars
     fusion = norm.activation, negative_slope, t.residual
     if norm.name == "group_norm":
         return group_norm(t.x, norm.groups, t.weight, t.bias, eps, *fusion)
@@ -143,6 +143,7 @@ def fused_norm(call: Call) -> Tensor:
 
 def like_the_kernels(call: Call) -> Tensor:
     """Compute the op `fused_norm`, rounded once, and channels first or last as x is."""
+    call, _ = on_total(call)
     given, norm, x = call.tensors, call.norm, call.tensors.x
     wide = given
     if x.is_floating_point():  # Stock raises its own error for any other x.
@@ -152,11 +153,12 @@ def like_the_kernels(call: Call) -> Tensor:
                 wide = wide._replace(**{name: vector.to(wide.x.dtype)})
     if norm.name == "group_norm":
         wide = wide._replace(x=wide.x.contiguous())  # Forward AD needs this before torch 2.14.
-    if given.prelu is None:
+    if given.prelu is None and given.scale is None:
         y = fused_norm(call._replace(tensors=wide))
     else:
-        z = fused_norm(call._replace(tensors=wide, norm=norm._replace(activation=None)))
-        y = epilogue(z, None, None, None, None, 0.0, given.prelu)
+        bare = Call(wide._replace(residual=None), norm._replace(activation=None), call.scalars)
+        fusion = given.residual, norm.activation, call.scalars.negative_slope, given.prelu
+        y = epilogue(fused_norm(bare), None, None, *fusion, given.scale)
     for buffer, updated in (
         (given.running_mean, wide.running_mean),
         (given.running_var, wide.running_var),
@@ -168,3 +170,9 @@ def like_the_kernels(call: Call) -> Tensor:
     else:
         y = y.contiguous()
     return y.to(dtype_of(norm.dtype, x))
+
+
+def with_total(call: Call) -> tuple[Tensor, Tensor | None]:
+    """Compute the op `summed_norm`."""
+    call, total = on_total(call)
+    return like_the_kernels(call), total

@@ -5,6 +5,7 @@ other node the worst is assumed.
 """
 
 import inspect
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from .. import _compat
+from .._operands import NAMES
 from .._trace.recorder import in_python
 
 PUBLIC_MODULES = {
@@ -74,7 +76,13 @@ def _is_public(node: Node) -> bool:
     return node.op == "call_method" or getattr(node.target, "__module__", None) in PUBLIC_MODULES
 
 
-def _is_in_place(node: Node) -> bool:
+def _is_ours(node: Node) -> bool:
+    """Return whether the node calls one of our ops, or a step of a norm that awaits its gather."""
+    module = getattr(node.target, "__module__", None) or ""
+    return getattr(node.target, "namespace", None) == "normops" or module.startswith("normops._")
+
+
+def is_in_place(node: Node) -> bool:
     name = name_of(node)
     if name.endswith("__") or getattr(node.target, "__module__", None) == "_operator":
         return name.strip("_") in IN_PLACE_OPERATORS
@@ -99,12 +107,15 @@ def _writes(node: Node) -> tuple[list[Node], bool]:
         return [], False
     if _compat.is_higher_order(node.target):
         return node.all_input_nodes, False
+    if _is_ours(node):
+        named = dict(zip(NAMES, node.args, strict=False)) if "_norm." in name_of(node) else {}
+        return nodes_in([named.get("running_mean"), named.get("running_var")]), False
     if not _is_public(node):
         pure = _compat.is_pure_op(node.target) and "norm" not in name_of(node)
         return ([], False) if pure else (node.all_input_nodes, True)
     if node.kwargs.get("out") is not None:
         return nodes_in(node.kwargs["out"]), True
-    if _is_in_place(node):
+    if is_in_place(node):
         return nodes_in(node.args[:1] or node.kwargs), _changes_metadata(name_of(node))
     if name_of(node) in HIDDEN_WRITERS and inspect.isfunction(node.target):
         names = ("weight",) if "embedding" in name_of(node) else ("running_mean", "running_var")
@@ -114,9 +125,25 @@ def _writes(node: Node) -> tuple[list[Node], bool]:
     return [], False
 
 
+def op_of(node: Any) -> Node:
+    """Return the node itself, unless it only picks one result of an op that has several."""
+    is_item = node.target is operator.getitem and isinstance(value(node.args[0]), list | tuple)
+    return node.args[0] if is_item else node
+
+
+def asks_for_shape(node: Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim")
+    return node.op == "call_method" and node.target in ("size", "dim", "numel")
+
+
+def consumers(node: Node) -> list[Node]:
+    return [user for user in node.users if not asks_for_shape(user)]
+
+
 def may_switch_state(node: Node) -> bool:
     """Return whether the node may switch state such as grad mode, autocast or the stream."""
-    if not _is_op(node) or isinstance(value(node), Tensor):
+    if not _is_op(node) or isinstance(value(node), Tensor) or _is_ours(node):
         return False
     queries = node.op == "call_method" and isinstance(value(node.args[0]), Tensor)
     return not (
@@ -148,7 +175,7 @@ class Effects:
             if not _is_op(node):
                 self._outside |= storages([node, *node.all_input_nodes])
 
-    def is_reliable(self, node: Node) -> bool:
+    def is_reliable(self, node: Any) -> bool:
         """Return whether the node's fake value still has its first shape and strides."""
         return _is_ordinary(value(node)) and not storages([node]) & self._reshaped
 
@@ -156,12 +183,34 @@ class Effects:
         """Return whether the graph's caller can reach the node's memory."""
         return bool(storages([node]) & self._outside)
 
+    def makes_a_tensor(self, node: Node) -> bool:
+        return (
+            node.op in ("call_function", "call_method")
+            and self.is_reliable(node)
+            and not storages([node]) & storages(op_of(node).all_input_nodes)
+        )
+
+    def takes_over(self, node: Node) -> bool:
+        """Return whether the node writes to a tensor that nothing else sees, as `y += x` may."""
+        while self.is_reliable(node) and node.args and isinstance(first := node.args[0], Node):
+            if consumers(first) != [node] or storages([first]) != storages([node]):
+                break
+            if self.region[first] != self.region[node]:
+                break  # Under `no_grad` the write keeps the tensor's history, and a copy would not.
+            if self.makes_a_tensor(first):
+                return True
+            node = first
+        return False
+
+    def written_by(self, node: Node) -> set[int]:
+        return storages(_writes(node)[0])
+
     def between(self, first: Node, last: Node) -> list[Node]:
         return self._nodes[self.position[first] + 1 : self.position[last]]
 
     def is_visible(self, node: Node) -> bool:
         """Return whether the node changes something that the graph's caller can see."""
-        return node.target is in_python or bool(storages(_writes(node)[0]) & self._outside)
+        return node.target is in_python or bool(self.written_by(node) & self._outside)
 
     def is_changed(self, node: Node) -> bool:
         """Return whether any node of the graph may write to this node's memory."""

@@ -1,7 +1,7 @@
 """Grow a norm over the ops around it, as far as that is safe."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -10,9 +10,15 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from .._fused import ops, schemas
 from .._operands import Tensors
 from .._runtime import signature
-from . import patterns, strides
-from .effects import Effects, name_of, storages, value
-from .patterns import ADDS, Match, Skipped, Table, consumers, read
+from . import calls, patterns, strides
+from .effects import Effects, consumers, is_in_place, name_of, storages, value
+from .patterns import ADDS, Match, Skipped, Table, read
+
+
+class Options(NamedTuple):
+    eager: bool = False  # No compiler will see the graph.
+    keep_dtype: bool = False
+    gathers: bool = False
 
 
 def _constant(argument: Any, kind: type) -> Any:
@@ -26,7 +32,7 @@ def _constant(argument: Any, kind: type) -> Any:
     return kind(number)
 
 
-def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
+def match(found: Match, effects: Effects, taken: set[Node], options: Options) -> Match:
     """Grow a norm as far as is safe. `taken` are other matches' nodes."""
     (node,) = found.nodes
     if not taken.isdisjoint([node, *found.inner]):
@@ -57,13 +63,38 @@ def match(found: Match, effects: Effects, taken: set[Node]) -> Match:
     candidates = [found]
     while grown := _grow(candidates[-1], effects, taken):
         candidates.append(grown)
+    if options.gathers and _gains_from_a_gather(candidates[-1], effects, taken):
+        found = replace(found, gathered=True)
+        is_summed = found.training and not found.norm.per_position
+        return _with_prologue(found, effects, taken, options) if is_summed else found
     # In other layouts, fake tensors do not always have the strides that real ones get.
     for each in reversed(candidates):
         has_format = strides.format_of(value(node)) and strides.format_of(value(each.nodes[-1]))
         if has_format and _keeps_order(each, effects):
-            each = _with_shift(each, effects, taken) or each
-            return _with_conv_bias(each, effects) or each
+            return _with_prologue(each, effects, taken, options)
     raise Skipped("its result is neither contiguous nor channels last")
+
+
+def _gains_from_a_gather(grown: Match, effects: Effects, taken: set[Node]) -> bool:
+    """Return whether a gather would take over more around this norm than the fused op has."""
+    first, last, x = grown.nodes[0], grown.nodes[-1], grown.tensors.x
+    if (
+        value(last).requires_grad
+        or grown.permutation
+        or (grown.training and grown.tensors.running_mean)
+    ):
+        return False
+    if value(x).dim() < 4 or not strides.order_of(value(first)) or grown.tensors.prelu:
+        return False
+    readers = [n not in taken and calls.call_of(n, effects) for n in calls.readers(last, effects)]
+    moves = all(readers) and any(call and call.name in calls.MOVES for call in readers)
+    if grown.norm.per_position and (grown.eager or value(x).dim() > 4):
+        # Such a norm is one pass either way, so anything next to it is a gain.
+        while calls.is_followed(x, effects):
+            x = x.args[0]
+        is_made = x not in taken and (calls.call_of(x, effects) or read(patterns.CONVOLUTIONS, x))
+        return bool(is_made or any(readers))
+    return moves or bool(grown.tensors.scale and not strides.format_of(value(x)))
 
 
 def _keeps_order(found: Match, effects: Effects) -> bool:
@@ -88,7 +119,7 @@ def _keeps_order(found: Match, effects: Effects) -> bool:
     if not value(first).requires_grad:
         return not any(value(node).requires_grad for node in (*passed, last))
     # InstanceNorm changes its buffers after it saves, and only an activation undoes that order.
-    return found.name == "batch_norm" or bool(found.activation) or not (passed or found.scale)
+    return found.name == "batch_norm" or bool(found.activation) or not (passed or found.gain)
 
 
 def _takes_samples(found: Match) -> bool:
@@ -140,10 +171,19 @@ def _can_wait(operand: Any, reader: Node, found: Match, effects: Effects) -> boo
     return not effects.is_written([operand], reader, None if value(last).requires_grad else last)
 
 
+def _with_prologue(found: Match, effects: Effects, taken: set[Node], options: Options) -> Match:
+    found = _with_shift(found, effects, taken) or found
+    if not found.shift and (summed := _with_total(found, effects, taken, options)):
+        return summed
+    bias = _bias_of(found.tensors.x, found, effects)
+    is_alone = bias and _is_absorbable(found.tensors.x, found, effects)
+    return replace(found, conv_bias=bias) if is_alone else found
+
+
 def _with_shift(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
     add = found.tensors.x
     operands = read(ADDS, add)
-    if not operands or _is_in_place(add) or add in taken or not _is_absorbable(add, found, effects):
+    if not operands or is_in_place(add) or add in taken or not _is_absorbable(add, found, effects):
         return None
     for x, shift in (operands, operands[::-1]):
         if (
@@ -160,16 +200,74 @@ def _with_shift(found: Match, effects: Effects, taken: set[Node]) -> Match | Non
     return None
 
 
-def _with_conv_bias(found: Match, effects: Effects) -> Match | None:
-    """Take over the bias of the convolution that makes x, which costs cuDNN another pass."""
-    conv = found.tensors.x
+def _bias_of(conv: Node, found: Match, effects: Effects) -> Node | None:
+    """Return the bias of a convolution, which costs cuDNN another pass, if the norm can add it."""
     weight, bias = read(patterns.CONVOLUTIONS, conv) or (None, None)
-    if not (_is_operand(bias, conv, effects) and _is_absorbable(conv, found, effects)):
+    if not (_is_operand(bias, conv, effects) and value(weight).dim() == value(conv).dim()):
         return None
-    batched = value(weight).dim() == value(conv).dim()
-    if batched and value(bias).dim() == 1 and _can_wait(bias, conv, found, effects):
-        return replace(found, conv_bias=bias)
-    return None
+    same_state = effects.region[conv] == effects.region[found.nodes[0]]
+    fits = same_state and value(bias).dim() == 1 and _can_wait(bias, conv, found, effects)
+    return bias if fits else None
+
+
+def _with_total(found: Match, effects: Effects, taken: set[Node], options: Options) -> Match | None:
+    """Take over `(x + skip) · factor`, or the bias of a convolution that has other readers too."""
+    total, last = found.tensors.x, found.nodes[-1]
+    add, factor = _without_factor(total)
+    summands, summing = [total], tuple(dict.fromkeys([add, total]))
+    if (pair := read(ADDS, add)) and all(_is_like(each, total, effects) for each in pair):
+        # The result has x's layout, and a convolution's is the likelier one to be channels last.
+        summands = sorted(pair, key=lambda each: each.target not in patterns.CONVOLUTIONS)
+    elif _is_absorbable(total, found, effects):
+        return None
+    else:
+        summing, factor = (), 1.0
+    biases = [
+        _bias_of(each, found, effects) if consumers(each) == [add] or not summing else None
+        for each in summands
+    ]
+    others = [user for user in consumers(total) if user not in (*found.inner, found.nodes[0])]
+    if (
+        not (summing or biases[0])
+        or len({*summands}) < len(summands)
+        or not taken.isdisjoint(summing)
+        or list(found.operands.values()).count(total) > 1
+        or any(effects.position[user] <= effects.position[last] for user in others)
+        or any(effects.region[node] != effects.region[last] for node in summing)
+        or any(is_in_place(node) and not effects.takes_over(node) for node in summing)
+        or effects.is_written([*summands, total], total, last)
+        or (add is not total and effects.is_written(summands, add, total))
+        or not strides.format_of(value(total))
+        # Stock may save a copy of the total, where we save the total itself.
+        or (value(last).requires_grad and effects.is_exposed(total))
+        or (options.keep_dtype and value(total).dtype == torch.float32)
+    ):
+        return None
+    x, skip = [*summands, None][:2]
+    conv_bias, skip_bias = [*biases, None][:2]
+    return replace(
+        found, tensors=found.tensors._replace(x=x, skip=skip), summing=summing or (total,),
+        total_factor=factor, conv_bias=conv_bias, skip_bias=skip_bias,
+    )  # fmt: skip
+
+
+def _without_factor(node: Node) -> tuple[Node, float]:
+    """Return the tensor that this node only multiplies by a number, and that number."""
+    pairs = [pair := read(patterns.MULTIPLIES, node), pair and pair[::-1]]
+    if (pair := read(patterns.DIVIDES, node)) and type(pair[1]) in (int, float) and pair[1]:
+        pairs = [(pair[0], 1 / pair[1])]
+    for tensor, number in filter(None, pairs):
+        if type(number) in (int, float) and consumers(tensor) == [node]:
+            return tensor, float(number)
+    return node, 1.0
+
+
+def _is_like(node: Any, x: Node, effects: Effects) -> bool:
+    return (
+        _is_operand(node, x, effects)
+        and strides.are_equal(value(node).shape, value(x).shape)
+        and value(node).dtype == value(x).dtype
+    )
 
 
 # After the norm
@@ -196,10 +294,11 @@ def _grow(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
     if found.activation:
         return None
     if other := _other_operand(patterns.MULTIPLIES, last, user):
-        return None if found.scale else _with_vector(found, "scale", other, effects)
+        gain = None if found.gain else _with_vector(found, "gain", other, effects)
+        return gain or _with_full_size(found, "scale", other, effects)
     if other := _other_operand(ADDS, last, user):
-        return _with_vector(found, "offset", other, effects) or _with_residual(
-            found, other, effects
+        return _with_vector(found, "offset", other, effects) or _with_full_size(
+            found, "residual", other, effects
         )
     if operands := read(patterns.PRELUS, user):
         return _with_prelu(found, operands[1], effects) if operands[1] is not last else None
@@ -209,21 +308,17 @@ def _grow(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
     return None
 
 
-def _is_in_place(node: Node) -> bool:
-    return name_of(node) in ("iadd", "add_", "imul", "mul_")
-
-
 def _other_operand(table: Table, last: Node, user: Node) -> Node | None:
     """Return the other operand of a binary op on `last`, unless the op writes to that operand."""
     first, second = read(table, user) or (last, last)
-    other = second if first is last else None if _is_in_place(user) else first
+    other = second if first is last else None if is_in_place(user) else first
     return other if isinstance(other, Node) and other is not last else None
 
 
 def _with_vector(found: Match, name: str, vector: Node, effects: Effects) -> Match | None:
-    """Absorb a scale or an offset, which is folded into each sample's weight and bias."""
+    """Absorb a gain or an offset, which is folded into each sample's weight and bias."""
     node, tensors = found.nodes[-1], found.tensors
-    if found.offset or tensors.residual or not _takes_samples(found):
+    if found.offset or tensors.residual or tensors.scale or not _takes_samples(found):
         return None
     if not (_is_vector(vector, found, effects) and _keeps_dtype(node, found)):
         return None
@@ -237,7 +332,7 @@ def _with_vector(found: Match, name: str, vector: Node, effects: Effects) -> Mat
 
 def _with_prelu(found: Match, slopes: Any, effects: Effects) -> Match | None:
     node, x = found.nodes[-1], found.tensors.x
-    if found.scale or found.offset or found.norm.per_position:
+    if found.gain or found.offset or found.norm.per_position:
         return None
     if not (_is_operand(slopes, x, effects) and _keeps_dtype(node, found)):
         return None
@@ -248,22 +343,26 @@ def _with_prelu(found: Match, slopes: Any, effects: Effects) -> Match | None:
     return found if _can_recompute(found, effects) else None
 
 
-def _with_residual(found: Match, other: Node, effects: Effects) -> Match | None:
-    if found.tensors.residual or not effects.is_reliable(other):
+def _with_full_size(found: Match, name: str, other: Node, effects: Effects) -> Match | None:
+    """Absorb a scale or a residual, which has x's shape."""
+    tensors = found.tensors
+    if tensors.residual or getattr(tensors, name) or not effects.is_reliable(other):
         return None
-    add, x, residual = found.nodes[-1], value(found.tensors.x), value(other)
+    node, x, operand = found.nodes[-1], value(tensors.x), value(other)
     wide = torch.promote_types(x.dtype, torch.float32)
     fits = (
-        strides.are_equal(residual.shape, x.shape)
-        and residual.device == x.device
-        and residual.layout == torch.strided
-        and {residual.dtype, value(add).dtype} <= {x.dtype, wide}
+        strides.are_equal(operand.shape, x.shape)
+        and operand.device == x.device
+        and operand.layout == torch.strided
+        and {operand.dtype, value(node).dtype} <= {x.dtype, wide}
     )
-    # If only the residual needs a gradient, stock saves nothing of the norm.
-    saved = [found.tensors.x, found.tensors.weight, found.scale]
-    if not fits or (value(add).requires_grad and effects.is_written(saved, found.nodes[0])):
+    # If only this operand needs a gradient, stock saves nothing of the norm.
+    saved = [tensors.x, tensors.weight, found.gain, tensors.scale]
+    if name == "scale":
+        saved += [tensors.bias, found.offset, other]
+    if not fits or (value(node).requires_grad and effects.is_written(saved, found.nodes[0])):
         return None
-    return replace(found, tensors=found.tensors._replace(residual=other))
+    return replace(found, tensors=tensors._replace(**{name: other}))
 
 
 def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> Match | None:
@@ -294,6 +393,6 @@ def _ends_in_a_mean(found: Match) -> bool:
 def _can_recompute(found: Match, effects: Effects) -> bool:
     """Return whether backward will find the parts of the activation's input unchanged."""
     node, tensors = found.nodes[-1], found.tensors
-    needed = [tensors.bias, found.offset, tensors.residual, tensors.prelu]
+    needed = [tensors.bias, found.offset, tensors.residual, tensors.prelu, tensors.scale]
     exposed = tensors.residual and effects.is_exposed(tensors.residual)
     return not (value(node).requires_grad and (effects.is_written(needed, node) or exposed))

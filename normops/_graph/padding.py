@@ -5,13 +5,14 @@ frame, the kernel's earlier taps meet only zeros. Without those taps the padding
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from . import strides
+from . import edits, strides
 from .effects import Effects, value
 from .patterns import Table, read
 
@@ -61,12 +62,16 @@ class Axis(NamedTuple):
         return slice(None) if len(live) == self.taps else slice(live[0], live[-1] + 1), padding
 
 
-def fold_pads(graph: Graph) -> None:
+def fold_pads(graph: Graph, serves: Callable[[torch.Tensor], bool]) -> None:
     effects = Effects(graph)
     for conv in effects.position:
         arguments = read(CONVOLUTION_ARGUMENTS, conv)
         pad = arguments and read(ZERO_PADS, arguments[0])
-        if pad and _can_read_directly(conv, pad[0], arguments[0], arguments[1], effects):
+        if (
+            pad
+            and _can_read_directly(conv, pad[0], arguments[0], arguments[1], effects)
+            and serves(value(conv))
+        ):
             _fold(conv, *pad, *arguments)
 
 
@@ -93,28 +98,33 @@ def _fold(
     conv: Node, x: Node, amounts: Any, padded: Node, weight: Node, bias: Node | None,
     stride: Any, padding: Any, dilation: Any, groups: Any,
 ) -> None:  # fmt: skip
-    """Remove the pad, if every axis can do without it."""
+    """Take from the pad each axis that can do without it."""
     kernel = value(weight).shape[2:]
     rank = len(kernel)
     if not isinstance(amounts, list | tuple) or len(amounts) > 2 * rank:
         return
     amounts = [*amounts, *[0] * (2 * rank - len(amounts))]  # They begin with the last axis.
     own, steps, gaps = (_per_axis(each, rank) for each in (padding, stride, dilation))
-    sizes = value(x).shape[-rank:]
-    if not all(type(n) is int and n >= 0 for n in (*amounts, *own, *steps, *gaps, *kernel)):
+    if not all(type(n) is int and n >= 0 for n in (*own, *steps, *gaps, *kernel)):
         return
-    before, after = (map(operator.add, amounts[side::2][::-1], own) for side in (0, 1))
-    axes = [axis.evened() for axis in map(Axis, sizes, before, after, kernel, steps, gaps)]
-    if not all(axes):
-        return
-    taps, even = zip(*filter(None, axes), strict=True)
+    taps, even, shape = [slice(None)] * rank, list(own), list(value(padded).shape)
+    for axis, size in enumerate(value(x).shape[-rank:]):
+        sides = amounts[(place := slice(2 * (rank - 1 - axis), 2 * (rank - axis)))]
+        if all(type(n) is int and n >= 0 for n in sides):
+            before, after = (n + own[axis] for n in sides)
+            if evened := Axis(size, before, after, kernel[axis], steps[axis], gaps[axis]).evened():
+                (taps[axis], even[axis]), amounts[place], shape[axis - rank] = evened, (0, 0), size
+    if any(amounts):
+        x = edits.refake(edits.insert(padded, padded, F.pad, x, amounts), shape)
+        layout = strides.format_of(value(padded))
+        x.meta["example_value"] = value(x).contiguous(memory_format=layout)
     if any(each != slice(None) for each in taps):
         index = slice(None), slice(None), *taps
         kept = value(weight).detach()[index]
         with conv.graph.inserting_before(conv):
             weight = conv.graph.call_function(operator.getitem, (weight, index))
         weight.meta["example_value"] = kept
-    conv.args, conv.kwargs = (x, weight, bias, stride, even, dilation, groups), {}
+    conv.args, conv.kwargs = (x, weight, bias, stride, tuple(even), dilation, groups), {}
     conv.graph.erase_node(padded)
 
 

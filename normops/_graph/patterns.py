@@ -24,7 +24,7 @@ Table = dict[Any, Callable[..., Any]]
 
 @dataclass(frozen=True)
 class Match:
-    """A match is `activation(norm(x + shifts) · scale + offset + residual)`, in nodes."""
+    """A match is the formula in `_operands.py`, in nodes. A gain and an offset follow the bias."""
 
     name: str
     tensors: Tensors
@@ -45,8 +45,13 @@ class Match:
     # These have a value for each channel, or for each channel of each sample.
     shift: Node | None = None
     conv_bias: Node | None = None  # a second shift, taken from the convolution that makes x
-    scale: Node | None = None
+    gain: Node | None = None
     offset: Node | None = None
+    # Where x is a sum with a skip, or has other readers, these nodes compute that total.
+    summing: tuple[Node, ...] = ()
+    total_factor: float = 1.0
+    skip_bias: Node | None = None  # This is the bias of the convolution that makes the skip.
+    gathered: bool = False  # A gather will normalize, and take over what follows.
     eager: bool = False  # No compiler will choose what to save for backward.
     saves_output: bool = False  # Backward reads y, and does not recompute the activation's input.
 
@@ -56,12 +61,13 @@ class Match:
 
     @property
     def scalars(self) -> Scalars:
-        return Scalars(self.eps, self.momentum, self.negative_slope)
+        return Scalars(self.eps, self.momentum, self.negative_slope, self.total_factor)
 
     @property
     def operands(self) -> dict[str, Node]:
         """Return every node that the fused op reads, by name."""
-        vectors = {name: getattr(self, name) for name in ("shift", "conv_bias", "scale", "offset")}
+        names = "shift", "conv_bias", "skip_bias", "gain", "offset"
+        vectors = {name: getattr(self, name) for name in names}
         return present(self.tensors) | {name: node for name, node in vectors.items() if node}
 
     @property
@@ -69,9 +75,11 @@ class Match:
         """Name the parts that the norm has absorbed."""
         absorbed = [
             (self.shift or self.conv_bias) and "shift",
-            (self.scale or self.offset) and "scale",
+            self.tensors.skip and "skip",
+            (self.gain or self.offset or self.tensors.scale) and "scale",
             self.tensors.residual and "add",
             "prelu" if self.tensors.prelu else self.activation,
+            self.gathered and "gather",
         ]
         return [part for part in absorbed if isinstance(part, str)]
 
@@ -149,6 +157,10 @@ ADDS: Table = dict.fromkeys(
 MULTIPLIES: Table = dict.fromkeys(
     [operator.mul, torch.mul, "mul", operator.imul, "mul_"], lambda input, other: (input, other)
 )
+DIVIDES: Table = dict.fromkeys(
+    [operator.truediv, torch.div, "div", operator.itruediv, "div_"],
+    lambda input, other: (input, other),
+)
 PRELUS: Table = dict.fromkeys(
     [F.prelu, torch.prelu, "prelu"], lambda input, weight: (input, weight)
 )
@@ -191,16 +203,6 @@ def read(table: Table, node: Node) -> Any:
         return table[node.target](*node.args, **node.kwargs)
     except (TypeError, ValueError):
         return None
-
-
-def asks_for_shape(node: Node) -> bool:
-    if node.target is getattr:
-        return node.args[1] in ("shape", "ndim")
-    return node.op == "call_method" and node.target in ("size", "dim", "numel")
-
-
-def consumers(node: Node) -> list[Node]:
-    return [user for user in node.users if not asks_for_shape(user)]
 
 
 def norms(effects: Effects) -> Iterator[Match]:

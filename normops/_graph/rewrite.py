@@ -1,7 +1,8 @@
-"""Choose the norms of a graph that the fused op is to replace."""
+"""Rewrite a graph: first its norms, then the ops between its convolutions, then its layouts."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
@@ -9,8 +10,10 @@ from torch.fx import GraphModule, Node
 from .. import _compat, _report
 from .._fused import route
 from .._stats import OPS
-from . import arithmetic, growth, padding, patterns
+from . import arithmetic, growth, padding, patterns, regions, upsampling
 from .effects import Effects, value
+from .growth import Options
+from .layouts import Layouts
 from .patterns import Match, Skipped
 from .surgery import substitute
 
@@ -23,15 +26,18 @@ def rewrite(
     ops: Collection[str] = OPS,
     serves: Callable[[Tensor], bool] = route.serves,
     may_update: bool = True,
-) -> list[Match]:
-    """Rewrite a graph and its subgraphs for a compiler. Return the matches that were replaced."""
+) -> list[Any]:
+    """Rewrite a graph and its subgraphs for a compiler. Return the matches and the gathers."""
 
     def check(found: Match) -> None:
         if found.name not in ops or not serves(value(found.tensors.x)):
             raise Skipped("normops is not enabled for this op and device")
         if not found.training:
             raise Skipped("with frozen statistics it is pointwise, and fuses with its neighbours")
-        if found.name == "channel_norm" or (found.groups and value(found.tensors.x).dim() == 2):
+        is_short = found.name == "channel_norm" or (
+            found.groups and value(found.tensors.x).dim() == 2
+        )
+        if is_short and not found.gathered:
             raise Skipped("it has one pass over short sets too, and fuses with its neighbours")
         if found.tensors.running_mean and not may_update:
             raise Skipped("it updates buffers inside a subgraph that must not")
@@ -39,58 +45,71 @@ def rewrite(
     replaced = []
     for subgraph, updates in dict(_subgraphs(module)).items():
         replaced += rewrite(subgraph, ops, serves, may_update and updates)
-    if _report.active or any(node.target in patterns.NORMS for node in module.graph.nodes):
-        matches, rows = _rewrite(module, check)
-        replaced += matches
+    gathers = "gather" in ops and any(map(_is_inference, module.graph.nodes))
+    if _report.active or gathers or any(n.target in patterns.NORMS for n in module.graph.nodes):
+        changes, rows = _rewrite(module, check, serves, Options(gathers=gathers))
+        replaced += changes
         _report.add(rows)
     return replaced
 
 
-def rewrite_for_eager(
-    module: GraphModule, keep_dtype: bool
-) -> tuple[list[Match], list[_report.Row]]:
-    """Return the matches that were replaced, and what `explain()` says of each norm."""
+def rewrite_for_eager(module: GraphModule, keep_dtype: bool) -> tuple[list[Any], list[_report.Row]]:
+    """Return the matches and the gathers, and what `explain()` says of each norm."""
 
     def check(found: Match) -> None:
         if not route.serves(value(found.tensors.x)):
             raise Skipped("normops does not serve this device")
 
-    padding.fold_pads(module.graph)
-    return _rewrite(module, check, eager=True, keep_dtype=keep_dtype)
+    return _rewrite(module, check, route.serves, Options(True, keep_dtype, gathers=True))
+
+
+def _is_inference(node: Node) -> bool:
+    """Return whether the node is a convolution that needs no gradient."""
+    return node.target in patterns.CONVOLUTIONS and not getattr(value(node), "requires_grad", True)
 
 
 def _rewrite(
     module: GraphModule,
     check: Callable[[Match], None],
-    eager: bool = False,
-    keep_dtype: bool = False,
-) -> tuple[list[Match], list[_report.Row]]:
-    effects, matches, rows, taken = Effects(module.graph), [], [], set[Node]()
-    norms = list(patterns.norms(effects))
-    if eager or _report.active:  # A compiler keeps these, so it takes `explain()` to ask for them.
+    serves: Callable[[Tensor], bool],
+    options: Options,
+) -> tuple[list[Any], list[_report.Row]]:
+    graph, eager = module.graph, options.eager
+    transformed = any(_compat.is_transform(node.target) for node in graph.nodes)
+    gathers = options.gathers and not transformed
+    if gathers:
+        regions.drop_unread(graph)
+        padding.fold_pads(graph, serves)
+        upsampling.convolve_first(graph, serves)
+    effects, rows, taken = Effects(graph), [], set[Node]()
+    norms, matches = list(patterns.norms(effects)), list[Match]()
+    # A compiler keeps these unless a gather takes them, but `explain()` lists them.
+    if gathers or _report.active:
         norms += arithmetic.norms(effects)
     norms.sort(key=lambda found: effects.position[found.nodes[0]])
-    transformed = any(_compat.is_transform(node.target) for node in effects.position)
     for found in norms:
         x = value(found.tensors.x)
         if not isinstance(x, Tensor):  # The graph is not Dynamo's.
             continue
         try:
-            check(found)
+            check(replace(found, gathered=gathers))
             if transformed:
                 raise Skipped("the graph has a torch.func transform or forward AD")
-            found = growth.match(replace(found, eager=eager), effects, taken)
+            check(found := growth.match(replace(found, eager=eager), effects, taken, options))
         except Skipped as reason:
             outcome = f"{'not fused' if eager else 'left to the compiler'}: {reason}"
         else:
             matches.append(found)
-            taken.update(found.inner, found.nodes)
+            taken.update(found.summing, found.inner, found.nodes)
             outcome = " + ".join(["fused: norm" if eager else "compiled as our norm", *found.parts])
         rows.append(_report.row(found.name, "fuse" if eager else "compile", x, outcome))
-    if matches:
-        substitute(matches, effects, keep_dtype)
-        module.recompile()
-    return matches, rows
+    substitute(matches, effects, options.keep_dtype)
+    changes = matches + (regions.make_gathers(graph, eager, serves) if gathers else [])
+    if changes:
+        Layouts(graph, eager, gathers and eager).apply()
+    graph.lint()
+    module.recompile()
+    return changes, rows
 
 
 def _subgraphs(module: GraphModule) -> Iterator[tuple[GraphModule, bool]]:

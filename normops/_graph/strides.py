@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .._compat import hint
 from .._planner import layout
 from .._runtime.signature import CHANNELS_LAST
 
@@ -27,6 +28,19 @@ def format_of(tensor: Tensor) -> torch.memory_format | None:
     if tensor.dim() in CHANNELS_LAST and has_strides(tensor, layout.channels_last(tensor.shape)):
         return getattr(torch, CHANNELS_LAST[tensor.dim()])
     return None
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    """A tensor that is contiguous too counts."""
+    pairs = zip(tensor.shape, tensor.stride(), layout.channels_last(tensor.shape), strict=True)
+    return all(statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in pairs)
+
+
+def order_of(tensor: Tensor) -> layout.Order:
+    """Return the order of dimensions that gives exactly these strides, or () if there is none."""
+    shape, given = tensor.shape, tensor.stride()
+    order = sorted(range(len(shape)), key=lambda d: (-hint(given[d]), hint(shape[d]) == 1))
+    return tuple(order) if are_equal(given, layout.strides_in(tuple(order), shape)) else ()
 
 
 def has_unit_size(tensor: Tensor) -> bool:

@@ -5,8 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def sigmoid(z, coarse: tl.constexpr, cfg: tl.constexpr):
-    if coarse and cfg.launch.nvidia:
+def sigmoid(z, fast: tl.constexpr):
+    """`fast` needs an NVIDIA GPU."""
+    if fast:
         # This saves four instructions of a division, and is as good once rounded to 16 bits.
         value = tl.inline_asm_elementwise(
             "rcp.approx.ftz.f32 $0, $1;", "=r,r", [1 + tl.exp2(z * -1.4426950408889634)],
@@ -41,23 +42,23 @@ def mish_gate(z):
 
 
 @triton.jit
-def activate(z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr):
-    if cfg.math.activation == "silu":
-        z *= sigmoid(z, coarse, cfg)
-    elif cfg.math.activation == "relu":
+def activate(z, name: tl.constexpr, negative_slope, fast: tl.constexpr):
+    if name == "silu":
+        z *= sigmoid(z, fast)
+    elif name == "relu":
         z = tl.where(z < 0, 0.0, z)
-    elif cfg.math.activation == "relu6":
+    elif name == "relu6":
         z = clamp(z, 0.0, 6.0)
-    elif cfg.math.activation == "leaky_relu":
+    elif name == "leaky_relu":
         z = tl.where(z > 0, z, z * negative_slope)
-    elif cfg.math.activation == "gelu":
+    elif name == "gelu":
         z *= normal_cdf(z)
-    elif cfg.math.activation == "hardswish":
+    elif name == "hardswish":
         z *= clamp(z + 3, 0.0, 6.0) / 6
-    elif cfg.math.activation == "mish":
+    elif name == "mish":
         z *= mish_gate(z)[0]
     else:
-        tl.static_assert(cfg.math.activation is None, "unknown activation")
+        tl.static_assert(name is None, "unknown activation")
     return z
 
 
@@ -66,7 +67,7 @@ def backpropagate(dy, z, negative_slope, coarse: tl.constexpr, cfg: tl.constexpr
     """Return the gradient of `z`, given that of `activate(z)`."""
     if cfg.math.activation == "silu":
         if coarse:
-            gate = sigmoid(z, coarse, cfg)
+            gate = sigmoid(z, cfg.launch.nvidia)
             dy *= gate + gate * (z - z * gate)
         else:
             # A subtraction would blur the smaller of the sigmoid and its complement.

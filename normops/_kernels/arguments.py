@@ -8,8 +8,9 @@ Source = Literal["input", "running", "given"]
 # "centred" subtracts the mean and "rms" does not. "clamped" divides by max(rms, eps).
 Form = Literal["centred", "rms", "clamped"]
 Stage = Literal[
-    "single", "cluster", "pipelined", "short_sets", "reduce", "merge", "apply", "batch_sum"
-]
+    "single", "cluster", "pipelined", "short_sets", "reduce", "merge", "apply", "batch_sum",
+    "gather",
+]  # fmt: skip
 
 
 class Scalars(NamedTuple):
@@ -18,6 +19,7 @@ class Scalars(NamedTuple):
     eps: Any = None
     momentum: Any = None
     negative_slope: Any = None
+    factor: Any = None  # of the total
 
 
 class Sizes(NamedTuple):
@@ -84,7 +86,7 @@ class MathConfig:
     form: Form = "centred"
     pooled: bool = False  # Statistics span the batch, so parameter gradients need no `batch_sum`.
     per_sample: bool = False  # Weight and bias are (N, C).
-    shift_per_sample: bool = False
+    shift_per_sample: bool = False  # This also holds for `sum_shift`.
     exact_shift: bool = False  # x + shift is not rounded before it is centred.
     lone_value: bool = False  # In backward, each set is one value, which is its own mean.
     packed: bool = False  # `mean` is a stack of statistics that ends with rstd
@@ -158,6 +160,7 @@ class Config:
     launch: LaunchConfig
 
 
-def kernel_name(config: Config) -> str:
-    direction = "bwd" if config.math.backward else "fwd"
+def kernel_name(config: Any) -> str:
+    """The config may also be the gather kernel's."""
+    direction = "bwd" if isinstance(config, Config) and config.math.backward else "fwd"
     return f"normops_{config.launch.norm}_{direction}_{config.launch.stage}"

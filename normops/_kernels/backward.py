@@ -1,6 +1,6 @@
 """The backward steps.
 
-With xc = x - mean, and dz the gradient before the activation, the reduction yields
+With xc = x - mean, and dz the gradient before the activation and the scale, the reduction yields
 (Σ w·dz, Σ w·dz·xc, Σ xc) per group. Where a set has one weight, w is left out until
 apply. The third sum measures the rounding error of the saved mean. PReLU's gradient takes its
 place, since a fused norm has saved that error. Over a set of M values:
@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from . import forward
-from .epilogue import epilogue_gradient
+from .epilogue import epilogue_gradient, with_scale
 from .loops import apply_loop, reduce_loop
 from .numeric import add_compensated, load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
@@ -77,29 +77,34 @@ def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
 
 
 @triton.jit
-def recompute(tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
-    """Return a tile each of xc, dz and the third sum's terms, and the scale from xc to z."""
+def recompute(tile_params, tiles, STORES: tl.constexpr, ptr, size, job, step, cfg: tl.constexpr):
+    """Return a tile each of xc, dz and the third sum's terms, and the slope from xc to z.
+
+    With STORES, also store the gradients of the residual and the scale.
+    """
     mean, params = tile_params
     scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
     if cfg.math.correct_mean:  # It is summed by itself, so lanes not loaded must stay zero.
-        x, rest = shift_tile(tiles[0], params.shift, mean, ptr, size, job, step, cfg)
+        x, rest = shift_tile(tiles.x, params.shift, mean, ptr, size, job, step, cfg)
         centred = centre_tile(x, rest, size, job, step, cfg)
     else:
-        centred = deviations(tiles[0], mean, params.shift, ptr, size, job, step, cfg)
-    dz, third = upcast_tile(tiles[1], cfg), centred
+        centred = deviations(tiles.x, mean, params.shift, ptr, size, job, step, cfg)
+    dz, third, unscaled = upcast_tile(tiles.dy, cfg), centred, centred * scale + bias
     if cfg.math.activation is not None and not cfg.math.reuse_dz:
-        dy, z = dz, centred * scale + bias
-        dz, z = epilogue_gradient(dy, z, tiles[2], params.negative_slope, ptr, cfg)
+        dy, z = dz, with_scale(unscaled, tiles.scale, ptr, cfg)
+        dz, z = epilogue_gradient(dy, z, tiles.residual, params.negative_slope, ptr, cfg)
         if ptr.dprelu is not None:
             third = zero_edges(tl.where(z > 0, 0.0, dy * z), size, job, step, cfg)
-    return centred, dz, third, scale
+    if STORES and cfg.math.dresidual:
+        store_tile(ptr.dresidual, dz, size, job, step, cfg)
+    if STORES and ptr.dscale is not None:
+        store_tile(ptr.dscale, dz * unscaled, size, job, step, cfg)
+    return centred, with_scale(dz, tiles.scale, ptr, cfg), third, scale
 
 
 @triton.jit
 def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
-    centred, dz, third, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
-    if cfg.math.dresidual:
-        store_tile(ptr.dresidual, dz, size, job, step, cfg)
+    centred, dz, third, scale = recompute(tile_params, tiles, True, ptr, size, job, step, cfg)
     if cfg.math.source == "running" and ptr.out is not None:
         # Frozen statistics make dx independent of the sums, so one pass does it all.
         store_tile(ptr.out, dz * scale, size, job, step, cfg)
@@ -240,12 +245,11 @@ def zero_if_lone(dx, cfg: tl.constexpr):
 @triton.jit
 def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     tile_params, slope, offset = given
-    centred, dz, _, scale = recompute(tile_params, tiles, ptr, size, job, step, cfg)
+    FROZEN: tl.constexpr = cfg.math.source == "running"  # Then no reduce has come before.
+    centred, dz, _, scale = recompute(tile_params, tiles, FROZEN, ptr, size, job, step, cfg)
     dx = dz * scale
-    if cfg.math.source != "running":
+    if not FROZEN:
         dx -= centred * slope + offset
-    elif cfg.math.dresidual:  # There was no reduce to store it.
-        store_tile(ptr.dresidual, dz, size, job, step, cfg)
     store_tile(ptr.out, zero_if_lone(dx, cfg), size, job, step, cfg)
 
 

@@ -1,4 +1,4 @@
-"""What follows the weight and the bias, for every schedule: the residual and the activation.
+"""What surrounds the norm in every schedule: the total, the scale, the residual, the activation.
 
 `_fused/epilogue.py` is the same in stock ops.
 """
@@ -7,8 +7,26 @@ import triton
 import triton.language as tl
 
 from .activations import activate, backpropagate
-from .numeric import upcast_tile
+from .numeric import downcast, upcast_tile
 from .signs import store_signs, unpack_signs
+
+
+@triton.jit
+def total_of(x, skip, shift, factor, ptr, cfg: tl.constexpr):
+    """Round the sum as it is stored, since backward and its other readers will see that."""
+    total = upcast_tile(x, cfg)
+    if ptr.skip is not None:
+        total += upcast_tile(skip, cfg)
+    if ptr.sum_shift is not None:
+        total += shift
+    return downcast(total * factor, ptr.total)
+
+
+@triton.jit
+def with_scale(z, scale, ptr, cfg: tl.constexpr):
+    if ptr.scale is not None:
+        z *= upcast_tile(scale, cfg)
+    return z
 
 
 @triton.jit
@@ -24,7 +42,8 @@ def epilogue(z, residual, slope, ptr, origin, offsets, mask, cfg: tl.constexpr):
     z = with_residual(z, residual, ptr, cfg)
     if ptr.signs is not None:
         store_signs(z, ptr, origin, offsets, mask, cfg)
-    return activate(z, slope, ptr.out.dtype.element_ty.primitive_bitwidth == 16, cfg)
+    COARSE: tl.constexpr = ptr.out.dtype.element_ty.primitive_bitwidth == 16
+    return activate(z, cfg.math.activation, slope, COARSE and cfg.launch.nvidia)
 
 
 @triton.jit

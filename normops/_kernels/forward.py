@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .epilogue import epilogue
+from .epilogue import epilogue, total_of, with_scale
 from .loops import apply_loop, reduce_loop
 from .numeric import (
     load_running,
@@ -18,6 +18,7 @@ from .numeric import (
     prevent_fma,
     rsqrt,
     store_vector,
+    upcast,
     update_running,
 )
 from .scratch import load_partials, store_terms
@@ -37,6 +38,8 @@ from .tiles import (
     between,
     centre_tile,
     deviations,
+    load_by_row,
+    load_mask,
     select_affine,
     shift_tile,
     store_tile,
@@ -48,8 +51,9 @@ from .tiles import (
 class Parameters(NamedTuple):
     affine: Any  # each channel's weight and bias
     next_affine: Any  # the next channel's, for a vector that straddles both
-    shift: Any  # These two broadcast against a tile.
+    shift: Any  # These two broadcast against a tile. With a total, the first is its `sum_shift`.
     negative_slope: Any
+    factor: Any
     running: Any  # each group's mean and variance
 
 
@@ -111,19 +115,35 @@ def load_parameters(ptr, size, job, scalars, cfg: tl.constexpr):
     next_affine = load_affine(ptr, size, job, 1, cfg) if cfg.tile.straddles else affine
     channel = job.group if cfg.math.pooled else job.channel
     index = job.sample * size.channels + channel if cfg.math.shift_per_sample else channel
-    shifts = None if cfg.tile.channel_rows else ptr.shift
+    shifts = None if cfg.tile.channel_rows else ptr.sum_shift if ptr.shift is None else ptr.shift
     shift = as_tile_operand(load_vector(shifts, index, job.has_channel, 0.0, cfg), cfg)
     slope = scalars.negative_slope
     if ptr.prelu is not None:
         slope = as_tile_operand(load_vector(ptr.prelu, channel, job.has_channel, 0.0, cfg), cfg)
     running = load_running(ptr, job.group, job.has_group, cfg)
-    return Parameters(affine, next_affine, shift, slope, running)
+    return Parameters(affine, next_affine, shift, slope, scalars.factor, running)
+
+
+@triton.jit
+def load_x(params, tiles, ptr, size, job, step, cfg: tl.constexpr):
+    """Return the tile of x, or of the total that stands for it. Masked lanes stay zero."""
+    x = tiles.x
+    if ptr.total is not None:
+        shift = params.shift
+        if cfg.tile.channel_rows:
+            shift = load_by_row(ptr.sum_shift, 0.0, size, job, step, cfg)
+        shift *= upcast(load_mask(size, job, step, cfg), cfg)
+        x = total_of(x, tiles.skip, shift, params.factor, ptr, cfg)
+    return x
 
 
 @triton.jit
 def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
-    shift, pivot = given
-    x, rest = shift_tile(tiles[0], shift, pivot, ptr, size, job, step, cfg)
+    params, pivot = given
+    x = load_x(params, tiles, ptr, size, job, step, cfg)
+    if ptr.total is not None:
+        store_tile(ptr.total, x, size, job, step, cfg)
+    x, rest = shift_tile(x, params.shift, pivot, ptr, size, job, step, cfg)
     deviation = zero_edges(centre_tile(x, rest, size, job, step, cfg), size, job, step, cfg)
     return sums[0] + thread_sum(deviation, cfg), sums[1] + thread_sum(deviation * deviation, cfg)
 
@@ -141,7 +161,8 @@ def moments(count, pivot, linear, square, cfg: tl.constexpr):
 @triton.jit
 def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     # The pivot is the first tile's mean: unlike a single value, no outlier takes it far away.
-    x, _ = shift_tile(tiles[0], params.shift, 0.0, ptr, size, job, 0, cfg)
+    x = load_x(params, tiles, ptr, size, job, 0, cfg)
+    x, _ = shift_tile(x, params.shift, 0.0, ptr, size, job, 0, cfg)
     total = sum_by_set(thread_sum(zero_edges(x, size, job, 0, cfg), cfg), size, cfg)
     pivot = prevent_fma(
         total / tl.maximum(count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg), 1.0)
@@ -151,7 +172,7 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 
     sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg)
     centre = broadcast_to_tile(pivot, size, cfg)
-    sums = reduce_loop(accumulate, sums, (params.shift, centre), tiles, ptr, size, job, cfg)
+    sums = reduce_loop(accumulate, sums, (params, centre), tiles, ptr, size, job, cfg)
     linear, square = sum_pair_by_set(sums[0], sums[1], size, cfg)
     if cfg.launch.stage == "single":
         count = set_size(size, cfg).broadcast_to(cfg.tile.groups)
@@ -254,18 +275,24 @@ def folded(params, rstd, mean_lo, ptr, cfg: tl.constexpr):
     """Return the parameters with `fold_affine` applied."""
     affine = fold_affine(params.affine, rstd, mean_lo, ptr, cfg)
     next_affine = fold_affine(params.next_affine, rstd, mean_lo, ptr, cfg)
-    return Parameters(affine, next_affine, params.shift, params.negative_slope, params.running)
+    return Parameters(
+        affine, next_affine, params.shift, params.negative_slope, params.factor, params.running
+    )
 
 
 @triton.jit
 def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     mean, params = given
     scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
+    x = load_x(params, tiles, ptr, size, job, step, cfg)
+    if ptr.total is not None and cfg.math.source == "running":  # There was no reduce to store it.
+        store_tile(ptr.total, x, size, job, step, cfg)
     # Centring first makes constant input give exactly the bias.
-    z = deviations(tiles[0], mean, params.shift, ptr, size, job, step, cfg) * scale + bias
+    z = deviations(x, mean, params.shift, ptr, size, job, step, cfg) * scale + bias
+    z = with_scale(z, tiles.scale, ptr, cfg)
     origin, mask, lane = tile_position(size, job, step, cfg)
     mask &= between(lane, job.begin, job.end, cfg)
-    y = epilogue(z, tiles[2], params.negative_slope, ptr, origin, job.offsets, mask, cfg)
+    y = epilogue(z, tiles.residual, params.negative_slope, ptr, origin, job.offsets, mask, cfg)
     store_tile(ptr.out, y, size, job, step, cfg)
 
 

@@ -1,5 +1,7 @@
 """The two loops over a job's tiles."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -8,11 +10,20 @@ from .signs import load_signs
 from .tiles import load_mask, load_tile, prefetch_tile, tile_position
 
 
+class Tiles(NamedTuple):
+    """A tensor that is absent has x's tile here. The compiler drops the loads that go unused."""
+
+    x: Any
+    dy: Any
+    residual: Any  # or the signs
+    scale: Any
+    skip: Any
+
+
 @triton.jit
 def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
-    """Load a tile each of x, dy and the residual or the signs. The compiler drops unused loads."""
     x = load_tile(ptr.x, size, job, step, last_use, cfg)
-    dy, residual = x, x
+    dy, residual, scale, skip = x, x, x, x
     if cfg.tile.resident:
         if cfg.math.backward:
             dy = read_tile(x, ptr.dy, 1, step, cfg)
@@ -26,12 +37,18 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
     elif ptr.signs is not None:
         origin, _, _ = tile_position(size, job, step, cfg)
         residual = load_signs(ptr, origin, job.offsets, load_mask(size, job, step, cfg), cfg)
-    return x, dy, residual
+    if ptr.scale is not None:
+        scale = load_tile(ptr.scale, size, job, step, last_use, cfg)
+    if ptr.skip is not None:
+        skip = load_tile(ptr.skip, size, job, step, last_use, cfg)
+    return Tiles(x, dy, residual, scale, skip)
 
 
 @triton.jit
 def prefetch(ptr, size, job, step, cfg: tl.constexpr):
     prefetch_tile(ptr.x, size, job, step, cfg)
+    if ptr.skip is not None:
+        prefetch_tile(ptr.skip, size, job, step, cfg)
     if cfg.math.backward:
         prefetch_tile(ptr.dresidual if cfg.math.reuse_dz else ptr.dy, size, job, step, cfg)
 
@@ -43,6 +60,8 @@ def copy_tiles(ptr, size, job, step, cfg: tl.constexpr):
         copy_tile(ptr.dy, 1, size, job, step, cfg)
     if ptr.residual is not None:
         prefetch_tile(ptr.residual, size, job, step, cfg)
+    if ptr.skip is not None:
+        prefetch_tile(ptr.skip, size, job, step, cfg)
 
 
 @triton.jit

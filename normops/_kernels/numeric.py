@@ -12,16 +12,20 @@ def upcast(value, cfg: tl.constexpr):
 
 
 @triton.jit
-def upcast_tile(tile, cfg: tl.constexpr):
-    """Upcast a tile.
-
-    This takes two instructions for a pair of bf16, and the compiler takes three.
-    """
-    if cfg.launch.nvidia and tile.dtype == tl.bfloat16 and cfg.tile.vector > 1:
+def widen_pairs(tile):
+    """Upcast bf16 in two instructions of PTX for each pair, where the compiler takes three."""
+    if tile.dtype == tl.bfloat16:
         tile = tl.inline_asm_elementwise(
             "{ .reg .b32 two; mov.b32 two, $2; shl.b32 $0, two, 16; and.b32 $1, two, -65536; }",
             "=r,=r,r", [tile], tl.float32, is_pure=True, pack=2,
         )  # fmt: skip
+    return tile
+
+
+@triton.jit
+def upcast_tile(tile, cfg: tl.constexpr):
+    if cfg.launch.nvidia and cfg.tile.vector > 1:
+        tile = widen_pairs(tile)
     return upcast(tile, cfg)
 
 
@@ -34,10 +38,14 @@ def constant(value, cfg: tl.constexpr):
 @triton.jit
 def downcast(value, pointer):
     """Round to nearest even in the type that `pointer` points to."""
-    dtype: tl.constexpr = pointer.dtype.element_ty
+    return round_to(value, pointer.dtype.element_ty)
+
+
+@triton.jit
+def round_to(value, dtype: tl.constexpr):
     if INTERPRETED and dtype == tl.bfloat16:
         # The interpreter's own cast truncates.
-        bits = value.to(tl.uint32, bitcast=True)
+        bits = value.to(tl.float32).to(tl.uint32, bitcast=True)
         bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         rounded = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from . import backward, forward
-from .epilogue import epilogue, epilogue_gradient
+from .epilogue import epilogue, epilogue_gradient, total_of, with_scale
 from .numeric import (
     INTERPRETED,
     downcast,
@@ -57,7 +57,8 @@ class Sets(NamedTuple):
 class Parameters(NamedTuple):
     weight: Any
     bias: Any
-    shift: Any
+    shift: Any  # With a total, this is its `sum_shift`.
+    factor: Any
 
 
 @triton.jit
@@ -100,15 +101,23 @@ def locate(tile, size, cfg: tl.constexpr):
 
 @triton.jit
 def load_tile(pointer, sets, cfg: tl.constexpr):
-    tile = tl.load(pointer + sets.origin + sets.offsets, sets.mask, other=0.0)
+    """A tensor that is absent is all zeros."""
+    if pointer is None:
+        tile = tl.zeros((1, 1, 1), tl.float32)
+    else:
+        tile = tl.load(pointer + sets.origin + sets.offsets, sets.mask, other=0.0)
     return upcast_tile(tile, cfg)
 
 
 @triton.jit
 def load_x(params, ptr, sets, cfg: tl.constexpr):
-    """Return x + shift, and by how much that sum was rounded up."""
+    """Return the total, or x + shift and by how much that sum was rounded up."""
     x, excess = load_tile(ptr.x, sets, cfg), 0.0
-    if ptr.shift is not None:
+    if ptr.total is not None:
+        x = total_of(x, load_tile(ptr.skip, sets, cfg), params.shift, params.factor, ptr, cfg)
+        store_tile(ptr.total, x, sets)
+        x = tl.where(sets.mask, upcast(x, cfg), 0.0)
+    elif ptr.shift is not None:
         total = x + params.shift
         if cfg.math.exact_shift:
             # This is cheaper than `two_sum`, but leaves some rounding if the shift exceeds x.
@@ -196,9 +205,11 @@ def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     if cfg.math.form == "centred":
         x = deviation - per_lane(mean - pivot + mean_lo, cfg)
     z = x * per_lane(forward.magnitude(rstd, cfg), cfg) * params.weight + params.bias
-    residual, slope = load_saved(z, ptr, sets, cfg), scalars.negative_slope
-    y = epilogue(z, residual, slope, ptr, sets.origin, sets.offsets, sets.mask, cfg)
-    store_tile(ptr.out, y, sets)
+    if ptr.out is not None:
+        z = with_scale(z, load_tile(ptr.scale, sets, cfg), ptr, cfg)
+        residual, slope = load_saved(z, ptr, sets, cfg), scalars.negative_slope
+        y = epilogue(z, residual, slope, ptr, sets.origin, sets.offsets, sets.mask, cfg)
+        store_tile(ptr.out, y, sets)
     unbiased = totals[3] / (count - 1)
     return tl.where(sets.has_group, mean, 0.0), tl.where(sets.has_group, unbiased, 0.0)
 
@@ -216,11 +227,15 @@ def differentiate(params, ptr, size, sets, scalars, cfg: tl.constexpr):
         centred -= per_lane(mean_lo, cfg)
     scale = per_lane(forward.magnitude(rstd, cfg), cfg)
     standard = centred * scale
+    unscaled, scales = standard * params.weight + params.bias, load_tile(ptr.scale, sets, cfg)
     if cfg.math.activation is not None:
-        z, saved = standard * params.weight + params.bias, load_saved(dz, ptr, sets, cfg)
+        z, saved = with_scale(unscaled, scales, ptr, cfg), load_saved(dz, ptr, sets, cfg)
         dz, _ = epilogue_gradient(dz, z, saved, scalars.negative_slope, ptr, cfg)
     if cfg.math.dresidual:
         store_tile(ptr.dresidual, dz, sets)
+    if ptr.dscale is not None:
+        store_tile(ptr.dscale, dz * unscaled, sets)
+    dz = with_scale(dz, scales, ptr, cfg)
     if ptr.out is not None:
         weighted = dz * params.weight
         sum_dz, sum_dz_xc = sum_by_set(weighted, cfg), sum_by_set(weighted * centred, cfg)
@@ -277,7 +292,10 @@ def short_sets(index, ptr, size, scalars, cfg: tl.constexpr):
     params = Parameters(
         load_operand(ptr.weight, channel, has_channel, 1.0, cfg),
         load_operand(ptr.bias, channel, has_channel, 0.0, cfg),
-        load_operand(ptr.shift, channel, has_channel, 0.0, cfg),
+        load_operand(
+            ptr.shift if ptr.total is None else ptr.sum_shift, channel, has_channel, 0.0, cfg
+        ),
+        scalars.factor,
     )
     if cfg.tile.loops:
         first, second = zero_terms(cfg), zero_terms(cfg)

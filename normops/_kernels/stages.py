@@ -191,7 +191,7 @@ def _name(specialization: Any) -> str:
 @triton.jit(do_not_specialize=Sizes._fields, repr=_name)
 def normops_kernel(
     ptr,
-    eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64,
+    eps: tl.float64, momentum: tl.float64, negative_slope: tl.float64, factor: tl.float64,
     samples, rows, channels, span, width, groups, block_groups, blocks, pieces,
     row_chunks, row_steps, span_chunks, span_steps, programs, parts, lag, sum_programs, terms,
     terms_at, errors_at, tiles, vector_length,
@@ -204,7 +204,10 @@ def normops_kernel(
         terms_at, errors_at, tiles, vector_length,
         inv_width, inv_groups, inv_blocks, inv_pieces, inv_row_chunks, inv_span_chunks, inv_terms,
     )  # fmt: skip
-    scalars = Scalars(constant(eps, cfg), constant(momentum, cfg), constant(negative_slope, cfg))
+    scalars = Scalars(
+        constant(eps, cfg), constant(momentum, cfg), constant(negative_slope, cfg),
+        constant(factor, cfg),
+    )  # fmt: skip
     index = tl.program_id(0) - sum_programs
     if cfg.tile.sum_rows > 0 and index < 0:
         batch_sum(index + sum_programs, ptr, size, scalars, cfg)

@@ -15,11 +15,12 @@ PARTIAL_BYTES, BANKS_BYTES = 16, 128  # The tiles below the partials start at th
 
 
 class Launch(NamedTuple):
-    config: Config
+    config: Any  # a Config with its Sizes, or a GatherConfig with its words
     grid: int
-    sizes: Sizes
+    sizes: Any
     cluster: int = 1
     shared: int = 0  # bytes of shared memory beyond Triton's
+    pointers: Any = ()  # For a norm these are `Tensors`. Each is a Signature with a slot, or None.
 
 
 class Launches(NamedTuple):
@@ -118,7 +119,7 @@ def launches_for(
                 _batch_sum(tuning, norm, replace(math, correct_mean=leaves_errors), sizes)
             )
     counters = 1 + problem.samples * tiling.blocks if choice.schedule == "pipelined" else 0
-    return Launches(_chained(launches, hardware), scratch, counters)
+    return Launches(_finished(launches, hardware), scratch, counters)
 
 
 def _short_sets(
@@ -135,10 +136,16 @@ def _short_sets(
         terms = sizes._replace(samples=1)
         launches.append(_batch_sum(hardware.tuning, norm, replace(math, correct_mean=False), terms))
     scratch = 2 * sizes.terms * sizes.channels if sums_batch else 0
-    return Launches(_chained(launches, hardware), scratch, 0)
+    return Launches(_finished(launches, hardware), scratch, 0)
 
 
-def _chained(launches: list[Launch], hardware: Hardware) -> tuple[Launch, ...]:
+def _finished(launches: list[Launch], hardware: Hardware) -> tuple[Launch, ...]:
+    return chained(
+        [each._replace(sizes=each.sizes.with_reciprocals()) for each in launches], hardware
+    )
+
+
+def chained(launches: list[Launch], hardware: Hardware) -> tuple[Launch, ...]:
     # The planner counts in warps of 32 threads. Wider warps hold the same threads.
     launches = [
         with_launch(each, warps=ceil_div(each.config.launch.warps * WARP, hardware.lanes))
@@ -151,7 +158,7 @@ def _chained(launches: list[Launch], hardware: Hardware) -> tuple[Launch, ...]:
             )
             for index, each in enumerate(launches)
         ]
-    return tuple(each._replace(sizes=each.sizes.with_reciprocals()) for each in launches)
+    return tuple(launches)
 
 
 def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardware) -> TileConfig:

@@ -32,18 +32,17 @@ class Plan(NamedTuple):
     """A plan's integers are slots. The op's arguments come first, and then the allocations."""
 
     schedule: str
-    relayout: str | None
     allocations: tuple[Allocation, ...]
-    copies_in: tuple[Copy, ...]  # to staging copies, of tensors in layouts that do not fit
     launches: tuple[Launch, ...]
-    pointers: Tensors  # what every launch gets: a Signature with its slot, or None
-    scalars: tuple[int, ...]
-    copies_out: tuple[Copy, ...]
-    last_copies: tuple[Copy, ...]  # These come after the autograd node has saved its tensors.
-    mutated: tuple[int, ...]  # arguments that are written to
-    bumps_versions: bool  # of those
     results: tuple[int, ...]
-    derivative: Derivative | None
+    relayout: str | None = None
+    copies_in: tuple[Copy, ...] = ()  # to staging copies, of tensors in layouts that do not fit
+    scalars: tuple[int, ...] = ()  # Every launch gets these.
+    copies_out: tuple[Copy, ...] = ()
+    last_copies: tuple[Copy, ...] = ()  # These come after the autograd node has saved its tensors.
+    mutated: tuple[int, ...] = ()  # arguments that are written to
+    bumps_versions: bool = False  # of those
+    derivatives: tuple[Derivative, ...] = ()
 
 
 def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None = None) -> Plan:
@@ -78,8 +77,8 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
             pointers[name] = tensor
 
     name, (launches, scratch, counters) = _launches(spec, hardware, choice)
-    if spec.derivative and spec.derivative.copies:
-        launches = tuple(_with_copies(each, spec, spec.derivative.copies) for each in launches)
+    if copies := [pair for node in spec.derivatives for pair in node.copies]:
+        launches = tuple(_with_copies(each, spec, copies) for each in launches)
     if scratch:
         wide = accumulation_type(spec.inputs.x.dtype)
         pointers["scratch"] = allocate(layout.dense([scratch], wide))
@@ -95,27 +94,38 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
             for each in names
         )
 
-    results, node = slots_of(spec.returns), spec.derivative
-    if node:
+    def in_slots(node: Derivative) -> Derivative:
         lists: Any = {
             name: slots_of(getattr(node, name)) for name in ("inputs", "saved", "scalars")
         }
-        node = node._replace(**lists, copies=tuple(Copy(*slots_of(pair)) for pair in node.copies))
+        copies = tuple(Copy(*slots_of(pair)) for pair in node.copies)
+        return node._replace(**lists, result=slots[node.result], copies=copies)
+
+    results = slots_of(spec.returns)
     return Plan(
         schedule=name,
         relayout=spec.relayout,
         allocations=tuple(allocations),
         copies_in=tuple(copies_in),
-        launches=launches,
-        pointers=Tensors(**pointers),
+        launches=tuple(
+            each._replace(pointers=_pointers(Tensors(**pointers), index))
+            for index, each in enumerate(launches)
+        ),
         scalars=slots_of(spec.scalars._fields),
         copies_out=tuple(copies_out),
         last_copies=tuple(last_copies),
         mutated=slots_of(mutated),
         bumps_versions=spec.bumps_versions,
         results=results,
-        derivative=node,
+        derivatives=tuple(map(in_slots, spec.derivatives)),
     )
+
+
+def _pointers(tensors: Tensors, launch: int) -> Tensors:
+    """A call's first launch writes the total, which is x to the launches after it."""
+    if launch and tensors.total:
+        return tensors._replace(x=tensors.total, total=None, skip=None, sum_shift=None)
+    return tensors
 
 
 def _with_copies(launch: Launch, spec: Spec, pairs: Any) -> Launch:
@@ -144,7 +154,7 @@ def problem_of(spec: Spec) -> Problem:
         samples, rows, span = samples * positions, 1, 1
     backward = spec.direction == "backward"
     # With frozen statistics, dx needs no sums. If anything else does, reduce writes dx as well.
-    only_dx = present(spec.outputs).keys() - {"dresidual"} == {"out"}
+    only_dx = present(spec.outputs).keys() - {"dresidual", "dscale"} == {"out"}
     frozen_sums = backward and norm.source == "running" and not only_dx
     full_size = [t for name, t in present(spec.inputs).items() if name in FULL_SIZE]
     mask = spec.inputs.signs or spec.outputs.signs
@@ -161,9 +171,11 @@ def problem_of(spec: Spec) -> Problem:
         per_sample=norm.per_sample or _shifts_per_sample(spec),
         input_itemsizes=sum(ITEMSIZE[t.dtype] for t in full_size),
         mixed=(spec.inputs.dy or x).dtype != x.dtype,
-        residual=bool(spec.inputs.residual or spec.inputs.signs),
+        residual=any(
+            [spec.inputs.residual, spec.inputs.signs, spec.inputs.scale, spec.inputs.skip]
+        ),
         centred=norm.form == "centred",
-        shift=spec.inputs.shift is not None,
+        shift=bool(spec.inputs.shift or spec.inputs.sum_shift),
         prelu=spec.inputs.prelu is not None,
         sign_bits=math.prod(x.shape) // math.prod(mask.shape) if mask else 1,
         channel_rows=channel_rows,
@@ -174,7 +186,8 @@ def problem_of(spec: Spec) -> Problem:
 
 
 def _shifts_per_sample(spec: Spec) -> bool:
-    return spec.inputs.shift is not None and spec.inputs.shift.shape[0] > 1
+    shift = spec.inputs.shift or spec.inputs.sum_shift
+    return shift is not None and shift.shape[0] > 1
 
 
 def _memory_order(spec: Spec) -> Order:
@@ -216,7 +229,7 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
         per_sample=norm.per_sample,
         shift_per_sample=_shifts_per_sample(spec),
         # A lone channel's mean absorbs the rounding, and that keeps constant input exact.
-        exact_shift=problem.shift and problem.centred and mixes_channels,
+        exact_shift=bool(spec.inputs.shift) and problem.centred and mixes_channels,
         lone_value=backward and own_statistics and problem.centred and set_values == 1,
         packed=spec.statistics == "packed",
         split_mean=own_statistics and spec.statistics == "packed" and norm.form == "centred",

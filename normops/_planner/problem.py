@@ -22,9 +22,9 @@ class Problem:
     applies: bool = True
     fused: bool = False  # It has an activation, which takes registers.
     per_sample: bool = False  # Weight and bias, or the shift, are (N, C).
-    input_itemsizes: int = 0  # summed over x, dy and the residual
+    input_itemsizes: int = 0  # summed over the inputs of x's shape
     mixed: bool = False  # dy has another dtype than x.
-    residual: bool = False  # It reads a residual or a bit mask.
+    residual: bool = False  # It reads a residual, a bit mask, a scale or a skip.
     centred: bool = True
     shift: bool = False
     prelu: bool = False

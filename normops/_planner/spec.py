@@ -77,13 +77,15 @@ def source_of(training: bool) -> Source:
 class Derivative(NamedTuple):
     """An autograd node, as data. Its backward calls
 
-        op(gradient of the first result, *saved, *scalars, *constants, wanted)
+        op(gradient of the result, *saved, *scalars, *constants, wanted)
 
     which returns a gradient for each input. `wanted` has a bit for each input that needs one.
+    A node without an op is a sum's: each input gets the gradient times the one scalar.
     In a spec the fields hold names of `Tensors`, and in a plan they hold slots.
     """
 
     op: Any
+    result: Any
     inputs: tuple[Any, ...]
     saved: tuple[Any, ...]
     scalars: tuple[Any, ...]
@@ -108,9 +110,13 @@ class Spec(NamedTuple):
     bumps_versions: bool = False  # of the running statistics
     # The update waits until backward's tensors are saved, where a checkpoint's second pass may end.
     updates_last: bool = False
-    derivative: Derivative | None = None  # None if the op has a derivative of its own
+    derivatives: tuple[Derivative, ...] = ()  # It has none if the op has a derivative of its own.
     # The executor first copies x to this memory format, in view of autograd, so that backward
     # finds the copy and need not repeat it. `inputs.x` describes the copy.
     relayout: str | None = None
     from_output: bool = False  # Backward gets y as `inputs.residual`, and reads only its sign.
     spared_by: str | None = None  # the option that would spare the call's copies
+
+    @property
+    def name(self) -> str:
+        return self.norm.name

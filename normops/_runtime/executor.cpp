@@ -20,7 +20,7 @@ using at::Tensor;
 using c10::IValue;
 using Ints = std::vector<int64_t>;
 using Stack = torch::jit::Stack;
-using Values = c10::SmallVector<IValue, 32>;  // by slot: the op's arguments, then allocations
+using Values = c10::SmallVector<IValue, 40>;  // by slot: the op's arguments, then allocations
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
@@ -62,20 +62,22 @@ struct Copy {
 
 struct Launch {
   int64_t function, grid, threads, shared, attributes, attribute_count;
+  Ints pointers;
   Ints tail;  // the parameters after the pointers and scalars
   void fields(Record from) {
     READ(function), READ(grid), READ(threads), READ(shared);
-    READ(attributes), READ(attribute_count), READ(tail);
+    READ(attributes), READ(attribute_count), READ(pointers), READ(tail);
   }
 };
 
 struct Derivative {
   IValue op;
+  int64_t result;
   Ints inputs, saved, scalars;
   std::vector<IValue> constants;
   std::vector<Copy> copies;
   void fields(Record from) {
-    READ(op), READ(inputs), READ(saved), READ(scalars), READ(constants), READ(copies);
+    READ(op), READ(result), READ(inputs), READ(saved), READ(scalars), READ(constants), READ(copies);
   }
 };
 
@@ -87,12 +89,12 @@ struct Plan {
   std::vector<Allocation> allocations;
   std::vector<Launch> direct_launches;
   std::vector<Copy> copies_in, copies_out, last_copies;
-  Ints pointers, scalars, mutated, results;
-  std::optional<Derivative> derivative;
+  Ints scalars, mutated, results;
+  std::vector<Derivative> derivatives;
   void fields(Record from) {
     READ(bumps_versions), READ(counter), READ(context), READ(relayout), READ(python_launches);
     READ(allocations), READ(direct_launches), READ(copies_in), READ(copies_out), READ(last_copies);
-    READ(pointers), READ(scalars), READ(mutated), READ(results), READ(derivative);
+    READ(scalars), READ(mutated), READ(results), READ(derivatives);
   }
 };
 
@@ -297,14 +299,12 @@ void launch_directly(const Plan& plan, const Values& values, at::Device device) 
   get_context(&context);
   if (!context) set_context(plan.context);
 
-  c10::SmallVector<int64_t, 64> parameters;
-  for (auto slot : plan.pointers)
-    parameters.push_back(reinterpret_cast<int64_t>(values[slot].toTensor().const_data_ptr()));
-  for (auto slot : plan.scalars)
-    parameters.push_back(std::bit_cast<int64_t>(scalar_at(values, slot)));
-  size_t head = parameters.size();
   for (const auto& each : plan.direct_launches) {
-    parameters.resize(head);
+    c10::SmallVector<int64_t, 128> parameters;
+    for (auto slot : each.pointers)
+      parameters.push_back(reinterpret_cast<int64_t>(values[slot].toTensor().const_data_ptr()));
+    for (auto slot : plan.scalars)
+      parameters.push_back(std::bit_cast<int64_t>(scalar_at(values, slot)));
     parameters.append(each.tail.begin(), each.tail.end());
     size_t size = parameters.size_in_bytes();
     void* extra[] = {(void*)1, parameters.data(), (void*)2, &size, nullptr};
@@ -324,7 +324,7 @@ void launch_directly(const Plan& plan, const Values& values, at::Device device) 
 
 void launch_in_python(const Plan& plan, const Values& values, at::Device) {
   std::vector<IValue> tensors, scalars;
-  for (auto slot : plan.pointers) tensors.push_back(values[slot]);
+  for (const auto& value : values) tensors.push_back(value.isTensor() ? value : IValue());
   for (auto slot : plan.scalars) scalars.emplace_back(scalar_at(values, slot));
   call_python("normops::_launch", {plan.python_launches, tuple_of(tensors), tuple_of(scalars)});
 }
@@ -366,22 +366,22 @@ void finish(const Plan& plan, const Values& values) {
 // The twin of `autograd.py`. Its inputs are only those that need a gradient.
 struct NormOps : torch::autograd::Function<NormOps> {
   struct Call {
-    const Plan& plan;
+    const Derivative& derivative;
     const Values& values;
   };
 
   static constexpr bool is_traceable = true;  // Backward is one op, which has a fake kernel.
 
-  static Tensor attach(const Plan& plan, const Values& values) {
-    for (auto [target, source] : plan.derivative->copies)
+  static Tensor attach(const Derivative& derivative, const Values& values) {
+    for (auto [target, source] : derivative.copies)
       if (needs_grad(values, source))
         torch::autograd::impl::set_gradient_edge(
             values[target].toTensor(),
             torch::autograd::impl::gradient_edge(values[source].toTensor()));
     c10::SmallVector<Tensor, 8> inputs;
-    for (auto slot : plan.derivative->inputs)
+    for (auto slot : derivative.inputs)
       if (needs_grad(values, slot)) inputs.push_back(values[slot].toTensor());
-    return apply(at::TensorList(inputs), Call{plan, values});
+    return apply(at::TensorList(inputs), Call{derivative, values});
   }
 
   static bool needs_grad(const Values& values, int64_t slot) {
@@ -390,7 +390,7 @@ struct NormOps : torch::autograd::Function<NormOps> {
   }
 
   static Tensor forward(AutogradContext* ctx, at::TensorList, Call call) {
-    const auto& derivative = *call.plan.derivative;
+    const auto& derivative = call.derivative;
     variable_list saved;
     for (auto slot : derivative.saved) saved.push_back(tensor_at(call.values, slot));
     ctx->save_for_backward(std::move(saved));
@@ -403,11 +403,18 @@ struct NormOps : torch::autograd::Function<NormOps> {
     for (auto slot : derivative.inputs) wanted |= int64_t(needs_grad(call.values, slot)) << bit++;
     rest.emplace_back(wanted);
     ctx->saved_data["call"] = tuple_of(std::move(rest));
-    return call.values[call.plan.results[0]].toTensor();
+    return call.values[derivative.result].toTensor();
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const auto& rest = ctx->saved_data["call"].toTupleRef().elements();
+    if (rest[0].isNone()) {
+      double factor = rest[1].toDouble();
+      auto scaled = factor == 1 ? grads[0] : grads[0].mul(factor);
+      variable_list results(std::popcount(uint64_t(rest.back().toInt())), scaled);
+      results.emplace_back();
+      return results;
+    }
     Stack stack;
     stack.reserve(32);
     stack.emplace_back(grads[0]);
@@ -466,13 +473,14 @@ class Kernel : public c10::OperatorKernel {
       key.push_back(context_id(device));
     auto plan = observed ? nullptr : cache.find(key);
     if (!plan) plan = cache.insert(key, ask_python(args, records));
-    if (plan->declined || (records && !plan->derivative)) return false;
+    if (plan->declined || (records && plan->derivatives.empty())) return false;
 
     Values values(args.begin(), args.end());
     if (!plan->relayout.isNone())
       values[0] = values[0].toTensor().contiguous(memory_format(plan->relayout.toStringRef()));
     replay(*plan, values);
-    if (records) values[plan->results[0]] = NormOps::attach(*plan, values);
+    if (records)
+      for (const auto& node : plan->derivatives) values[node.result] = NormOps::attach(node, values);
     finish(*plan, values);
     torch::jit::drop(stack, arguments);
     for (auto slot : plan->results) stack.emplace_back(tensor_at(values, slot));

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .. import _compat, _stats
 from .._planner.choice import Choice
-from .._planner.plan import plan
+from .._planner.gather import launches as gathers
+from .._planner.gather.passes import Gather
+from .._planner.plan import Plan, plan
 from .._planner.problem import Hardware
 from .._planner.spec import ABSENT, Spec
 from . import autograd, device
@@ -19,38 +21,38 @@ from . import autograd, device
 log = logging.getLogger("normops")
 
 
+def _plan(spec: Spec | Gather, hardware: Hardware, arguments: int, choice: Choice | None) -> Plan:
+    if isinstance(spec, Gather):
+        return gathers.plan(spec, hardware)
+    return plan(spec, hardware, arguments, choice)
+
+
 class CompiledPlan:
     """Everything is decided here, once, so that a call only allocates and launches."""
 
     def __init__(
-        self, spec: Spec, where: torch.device, arguments: int, choice: Choice | None = None,
+        self, spec: Any, where: torch.device, arguments: int, choice: Choice | None = None,
         hardware: Hardware | None = None,
     ) -> None:  # fmt: skip
         launcher = importlib.import_module("normops._runtime.launcher")  # It imports Triton.
         hardware = hardware or launcher.hardware_here(where)
         try:
-            self.plan = plan(spec, hardware, arguments, choice)
+            self.plan = _plan(spec, hardware, arguments, choice)
             self.launch = launcher.launcher_for(self.plan, where)
         except launcher.NoDirectLaunch:
-            self.plan = plan(spec, hardware.with_clusters(1), arguments, choice)
+            self.plan = _plan(spec, hardware.with_clusters(1), arguments, choice)
             self.launch = launcher.launcher_for(self.plan, where)
         self.spec, self.empty = spec, device.allocator(where)
         self.gpu = where.index if where.type == "cuda" else None
-        self.counter = _stats.COUNTERS.index((spec.norm.name, spec.direction))
-        self.memory_format = getattr(torch, spec.relayout) if spec.relayout else None
+        self.counter = _stats.COUNTERS.index((spec.name, spec.direction))
+        self.memory_format = self.plan.relayout and getattr(torch, self.plan.relayout)
         allocations = self.plan.allocations
         self.allocations = [(a.shape, a.strides, getattr(torch, a.dtype)) for a in allocations]
         self.zeroed = [slot for slot, each in enumerate(allocations, arguments) if each.zeroed]
-        self.pointers = [pointer.slot for pointer in self.plan.pointers if pointer]
-        x = spec.inputs.x
-        log.debug("planned %s %s of %s %s: %s", *self.name, x.dtype, x.shape, self.plan)
-
-    @property
-    def name(self) -> tuple[str, str]:
-        return self.spec.norm.name, self.spec.direction
+        log.debug("planned %s %s: %s", spec.name, spec.direction, self.plan)
 
     def __call__(self, args: Sequence[Any], records: bool = False) -> Any:
-        """Return what the op returns. With `records`, the first result gets an autograd node."""
+        """Return what the op returns. With `records`, the results get their autograd nodes."""
         if self.gpu is not None and self.gpu != _compat.current_device():
             with torch.cuda.device(self.gpu):
                 return self(args, records)
@@ -64,13 +66,12 @@ class CompiledPlan:
             _copy(values[target], values[source])
         if plan.launches:
             scalars = [0.0 if slot == ABSENT else values[slot] for slot in plan.scalars]
-            self.launch([values[slot] for slot in self.pointers], scalars)
+            self.launch(values, scalars)
             _stats.calls[self.counter] += 1
         for target, source in plan.copies_out:
             _copy(values[target], values[source])
-        if records:
-            first = plan.results[0]
-            values[first] = autograd.attach(plan.derivative, values, first)
+        for node in plan.derivatives if records else ():
+            autograd.attach(node, values)
         for target, source in plan.last_copies:
             _copy(values[target], values[source])
         if plan.bumps_versions:
@@ -81,13 +82,12 @@ class CompiledPlan:
 
     def as_data(self) -> dict[str, Any]:
         """Return the fields of `Plan` in `executor.cpp`."""
-        plan, node = self.plan, self.plan.derivative
+        plan = self.plan
         return plan._asdict() | self.launch.as_data() | {
             "launches": None,
             "counter": self.counter if plan.launches else ABSENT,
             "allocations": [a._replace(dtype=getattr(torch, a.dtype)) for a in plan.allocations],
-            "pointers": self.pointers,
-            "derivative": node and node._replace(op=node.op.name()),
+            "derivatives": [n._replace(op=n.op and n.op.name()) for n in plan.derivatives],
         }  # fmt: skip
 
 

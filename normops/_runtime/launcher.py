@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import re
 import struct
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +18,9 @@ from torch import Tensor
 from triton.runtime.errors import PTXASError
 
 from .. import _compat
-from .._kernels.arguments import Config, Sizes, kernel_name
+from .._kernels.arguments import Config, kernel_name
+from .._kernels.gather import gather_kernel
 from .._kernels.stages import cluster_probe, empty_kernel, normops_kernel
-from .._operands import Tensors
 from .._planner.launches import Launch
 from .._planner.plan import Plan
 from .._planner.problem import Hardware
@@ -61,10 +62,10 @@ def _options(gpu: bool) -> dict[str, bool]:
 
 
 def run_kernel(
-    config: Config,
+    config: Any,
     grid: int,
     sizes: Sequence[int],
-    tensors: Tensors,
+    tensors: Any,
     scalars: Sequence[float],
     gpu: bool,
     warmup: bool = False,
@@ -73,8 +74,9 @@ def run_kernel(
     options = _options(gpu)
     if config.launch.pdl:
         options["launch_pdl"] = True
-    return normops_kernel.run(
-        tensors, *scalars, *sizes, config,
+    is_norm = isinstance(config, Config)
+    return (normops_kernel if is_norm else gather_kernel).run(
+        tensors, *((*scalars, *sizes) if is_norm else [tuple(sizes)]), config,
         grid=(grid,), warmup=warmup, num_warps=config.launch.warps, **options,
     )  # fmt: skip
 
@@ -90,12 +92,22 @@ def _load_in_triton(kernel: Any) -> None:
         kernel.run  # noqa: B018
 
 
+def _filled(pointers: Any, tensors: Iterable[Any]) -> Any:
+    """Put the tensors in the places of a launch's pointers that are present."""
+    tensors = iter(tensors)
+    items = tuple(next(tensors) if present else None for present in pointers)
+    return items if type(pointers) is tuple else type(pointers)(*items)
+
+
+def _slots(launch: Launch) -> tuple[int, ...]:
+    return tuple(pointer.slot for pointer in launch.pointers if pointer)
+
+
 def compile_plan(plan: Plan, gpu: bool = True) -> list[Any]:
-    pointers = Tensors(*(like and _MockTensor(like) for like in plan.pointers))
-    kernels = []
-    for config, grid, sizes, *_ in plan.launches:
-        start = time.perf_counter()
-        kernels.append(kernel := run_kernel(config, grid, sizes, pointers, [0.0] * 3, gpu, True))
+    kernels, scalars = [], [0.0] * len(plan.scalars)
+    for config, grid, sizes, *_, likes in plan.launches:
+        start, pointers = time.perf_counter(), _filled(likes, map(_MockTensor, filter(None, likes)))
+        kernels.append(kernel := run_kernel(config, grid, sizes, pointers, scalars, gpu, True))
         if kernel is not None and kernel.hash not in _compiled:
             _compiled.add(kernel.hash)
             log.info("compiled %s in %.2f s", kernel_name(config), time.perf_counter() - start)
@@ -143,7 +155,7 @@ def launcher_for(plan: Plan, device: torch.device) -> "DirectLauncher | Ordinary
         if launches_directly(device):
             with _in_context(device):
                 functions = [
-                    _function(kernel, launch, parameter_types(plan, launch.sizes), device)
+                    _function(kernel, launch, parameter_types(plan, launch), device)
                     for kernel, launch in zip(kernels, plan.launches, strict=True)
                 ]
             shared = max(map(shared_bytes, kernels, plan.launches), default=0)
@@ -156,14 +168,13 @@ def launcher_for(plan: Plan, device: torch.device) -> "DirectLauncher | Ordinary
         return OrdinaryLauncher(plan, device)
 
 
-def _size_types(sizes: Sizes) -> str:
+def _size_types(sizes: Sequence[int]) -> str:
     return "".join("i" if size < 2**31 else "q" for size in sizes)
 
 
-def parameter_types(plan: Plan, sizes: Sizes) -> str:
+def parameter_types(plan: Plan, launch: Launch) -> str:
     """List what a direct launch passes: pointers, scalars, sizes, and two unused buffers."""
-    pointers = sum(pointer is not None for pointer in plan.pointers)
-    return "P" * pointers + "d" * len(plan.scalars) + _size_types(sizes) + "PP"
+    return "P" * len(_slots(launch)) + "d" * len(plan.scalars) + _size_types(launch.sizes) + "PP"
 
 
 def mismatch(kernel: Any, types: str) -> str | None:
@@ -199,7 +210,8 @@ def _function(kernel: Any, launch: Launch, types: str, device: torch.device) -> 
         if reason := mismatch(kernel, types):
             _warn_of_mismatch(reason)
         most = _most_shared_bytes(device) if launch.shared else kernel.metadata.shared
-        load = kernel.asm["cubin"], kernel.metadata.name, most, launch.config.tile.partial_bytes > 0
+        clusters = bool(launch.shared and launch.config.tile.partial_bytes)
+        load = kernel.asm["cubin"], kernel.metadata.name, most, clusters
         _functions[key] = None if reason else driver.load(*load, device.index)
     return (loaded := _functions[key]) and driver.function_of(loaded)
 
@@ -220,7 +232,13 @@ class DirectLaunch(NamedTuple):
     shared: int
     attributes: int  # the address of an array
     attribute_count: int
+    pointers: tuple[int, ...]  # their slots
     tail: bytes  # the parameters after the pointers and scalars
+
+
+@functools.cache
+def _packer(pointers: int, scalars: int) -> Any:
+    return struct.Struct(f"{pointers}P{scalars}d").pack
 
 
 class DirectLauncher:
@@ -228,21 +246,24 @@ class DirectLauncher:
 
     def __init__(self, plan: Plan, kernels: list[Any], functions: list[Any], index: int) -> None:
         self.index, self.launches = index, list[DirectLaunch]()
-        self.head = struct.Struct(f"{sum(map(bool, plan.pointers))}P{len(plan.scalars)}d")
         for launch, kernel, function in zip(plan.launches, kernels, functions, strict=True):
             threads, shared = WARP * kernel.metadata.num_warps, shared_bytes(kernel, launch)
             attributes = driver.attributes(launch.cluster, launch.config.launch.pdl)
             tail = struct.pack(f"{_size_types(launch.sizes)}PP", *launch.sizes, 0, 0)
             self.launches.append(
-                DirectLaunch(function, launch.grid, threads, shared, *attributes, tail)
+                DirectLaunch(
+                    function, launch.grid, threads, shared, *attributes, _slots(launch), tail
+                )
             )
 
-    def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
-        """The device must be the current one."""
+    def __call__(self, values: Sequence[Any], scalars: Sequence[float]) -> None:
+        """`values` is indexed by slots. The device must be the current one."""
         driver.ensure_context(self.index)
-        stream = _compat.current_raw_stream(self.index)
-        head = self.head.pack(*map(Tensor.data_ptr, tensors), *scalars)
-        for *launch, tail in self.launches:
+        stream, packed, head = _compat.current_raw_stream(self.index), None, b""
+        for *launch, slots, tail in self.launches:
+            if slots != packed:
+                addresses = [Tensor.data_ptr(values[slot]) for slot in slots]  # type: ignore[attr-defined]
+                packed, head = slots, _packer(len(addresses), len(scalars))(*addresses, *scalars)
             driver.launch(*launch, stream, head + tail)  # type: ignore[call-arg, arg-type]
 
     def as_data(self) -> dict[str, Any]:
@@ -256,35 +277,34 @@ class OrdinaryLauncher:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.device = device
-        names = tuple(name for name, like in plan.pointers._asdict().items() if like)
         self.launches = tuple(
-            (_number(launch.config, names), launch.grid, tuple(launch.sizes))
-            for launch in plan.launches
-        )
+            (_number(each.config, _filled(each.pointers, itertools.repeat(True))), each.grid,
+             tuple(each.sizes), _slots(each))
+            for each in plan.launches
+        )  # fmt: skip
 
-    def __call__(self, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+    def __call__(self, values: Sequence[Any], scalars: Sequence[float]) -> None:
         with made_current(self.device):
-            launch_ordinarily(self.launches, tensors, scalars)
+            launch_ordinarily(self.launches, values, scalars)
 
     def as_data(self) -> dict[str, Any]:
         return {"context": 0, "direct_launches": (), "python_launches": self.launches}
 
 
-# C++ holds no Python objects, so it knows a config and its tensors' names by their number here.
-_numbered: list[tuple[Config, tuple[str, ...]]] = []
+# C++ holds no Python objects, so it knows a config and the pointers that are present by a number.
+_numbered: list[tuple[Any, Any]] = []
 
 
 @functools.cache
-def _number(config: Config, names: tuple[str, ...]) -> int:
-    _numbered.append((config, names))
+def _number(config: Any, present: Any) -> int:
+    _numbered.append((config, present))
     return len(_numbered) - 1
 
 
-def launch_ordinarily(launches: Any, tensors: Sequence[Tensor], scalars: Sequence[float]) -> None:
+def launch_ordinarily(launches: Any, values: Sequence[Any], scalars: Sequence[float]) -> None:
     with _compat.unobserved(), torch.no_grad():
-        # Triton calls methods that a subclass may have replaced.
-        plain = [t if type(t) is Tensor else Tensor.as_subclass(t, Tensor) for t in tensors]
-        for number, grid, sizes in launches:
-            config, names = _numbered[number]
-            named = Tensors(**dict(zip(names, plain, strict=True)))
-            run_kernel(config, grid, sizes, named, scalars, plain[0].is_cuda)
+        for number, grid, sizes, slots in launches:
+            (config, present), tensors = _numbered[number], [values[slot] for slot in slots]
+            # Triton calls methods that a subclass may have replaced.
+            plain = [t if type(t) is Tensor else Tensor.as_subclass(t, Tensor) for t in tensors]
+            run_kernel(config, grid, sizes, _filled(present, plain), scalars, plain[0].is_cuda)

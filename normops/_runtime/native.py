@@ -201,7 +201,7 @@ native = Native()
 _callbacks = torch.library.Library("normops", "FRAGMENT")
 for _schema, _callback in [
     ("_plan(int number, Any args, bool records) -> Any", native.plan),
-    ("_launch(Any launches, Any tensors, Any scalars) -> ()", _launch),
+    ("_launch(Any launches, Any values, Any scalars) -> ()", _launch),
 ]:
     _callbacks.impl(_callbacks.define(_schema), _callback, "CompositeImplicitAutograd")
     _compat.hide_from_dynamo(_callback)

@@ -35,7 +35,7 @@ class Override:
     def __init__(
         self,
         op: Any,
-        describe: Callable[..., Spec],
+        describe: Callable[..., Any],
         norm: str | None,
         direction: str = "forward",
         *,
@@ -80,7 +80,7 @@ class Override:
             return None
         if under_mode:
             return under_mode(found.spec, args)
-        if records and not found.plan.derivative:  # Double backward gets here.
+        if records and not found.plan.derivatives:  # Double backward gets here.
             return None
         if native.pending:
             native.poll(args[0].device)
@@ -108,7 +108,7 @@ class Override:
             found = self.cache.find(args)
             if type(found) is Declined:
                 return None  # The call comes back through `__call__`.
-            if _report.active and (found.plan.derivative or not records):
+            if _report.active and (found.plan.derivatives or not records):
                 self._record_plan(found, args, "C++")
             return found.as_data()
 
@@ -127,12 +127,13 @@ class Override:
         plan = found.plan
         # The copies of buffers that wait for their update are no change of layout.
         copies = len(plan.copies_in + plan.copies_out) - len(plan.last_copies) + bool(plan.relayout)
-        fused = f" with {name}" if (name := found.spec.norm.activation) else ""
+        is_norm = isinstance(found.spec, Spec)
+        fused = f" with {name}" if is_norm and (name := found.spec.norm.activation) else ""
         outcome = f"{plan.schedule}{fused}, {found.launch.description} launch from {executor}"
-        self._record(args, outcome, copies, found.spec.spared_by)
+        self._record(args, outcome, copies, found.spec.spared_by if is_norm else None)
 
     def _record(self, args: Sequence[Any], outcome: str, *copies: Any) -> None:
-        x = args[self.names.index("input" if self.norm else "x")]
+        x = args[self.names.index("input" if "input" in self.names else "x")]
         x = args[0] if x is None else x
         _report.record(self._norm_of(args), self.direction, x, outcome, *copies)
 

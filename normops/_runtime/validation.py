@@ -10,6 +10,7 @@ REASONS = {
     "arguments": "stock: the arguments do not fit together",
     "empty": "stock: the input is empty",
     "tensor": "stock: a tensor has no memory",
+    "map": "stock: no index map expresses these ops at these sizes",
     "triton": "stock: Triton cannot work here",
 }
 

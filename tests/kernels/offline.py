@@ -73,7 +73,7 @@ def kernels(case, backward, hardware, form="silu"):
     spec = with_form(case.spec(backward), form)
     planned = plan(spec, hardware, 16)
     for launch, kernel in zip(planned.launches, launcher.compile_plan(planned), strict=True):
-        yield launch, kernel, launcher.parameter_types(planned, launch.sizes)
+        yield launch, kernel, launcher.parameter_types(planned, launch)
 
 
 def check_parameters(kernel, types):

@@ -1,0 +1,1 @@
+"""Plan a gather: one pass over memory for a run of ops that move values or are pointwise."""
