@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import normops
-from normops._graph import consumers, convolutions
+from normops._graph import blindness, layouts
 from normops._graph.rewrite import rewrite, rewrite_for_eager
 from normops.compiler import backend
 from tools import programs
@@ -27,7 +27,7 @@ def fresh_dynamo():
 @pytest.fixture
 def gains(monkeypatch):
     """Lifts the limits on the device and the dtype."""
-    monkeypatch.setattr(convolutions, "_gains_from_channels_last", always := mock.Mock())
+    monkeypatch.setattr(blindness, "_gains", always := mock.Mock())
     return always
 
 
@@ -90,7 +90,7 @@ def test_ops_made_for_channels_first_count_as_copies(between, turned, gains):
 
 @pytest.mark.parametrize("limit", [4 * 2 * 6 * 4, 4 * 2 * 6 * 4 + 1])
 def test_a_huge_tensor_reaches_an_upsample_in_stocks_layout(limit, monkeypatch):
-    monkeypatch.setattr(consumers, "INT32_MAX", limit)
+    monkeypatch.setattr(blindness, "INT32_MAX", limit)
     x, inputs = randn(2, 4, 2, 3, dtype=F64).to(memory_format=torch.channels_last), []
 
     def compiler(graph, _):
@@ -124,7 +124,7 @@ def test_under_autocast(mode, rank):
 
 
 def test_random_programs_agree_with_their_convolutions_turned(gains, monkeypatch):
-    monkeypatch.setattr(convolutions, "CONVOLUTIONS_PER_COPY", 0)
+    monkeypatch.setattr(layouts, "CONVOLUTIONS_PER_COPY", 0)
     monkeypatch.setattr(programs, "SHIFTS", [code for code in programs.SHIFTS if "conv" in code])
     monkeypatch.setattr(programs, "arrange", lambda values, _: values)
     assert sum(programs.check(seed, DEVICE, "fuse") for seed in range(138, 150)) > 4

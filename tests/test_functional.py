@@ -183,12 +183,16 @@ def test_opcheck(op, layout):
     x, weight, bias, residual = leaves(layout, torch.float32)
     norm, scalars = (
         Norm(f"{op}_norm", 2 * (op == "group"), activation="silu"),
-        Scalars(1e-5, 0, 0.0),
+        Scalars(1e-5, 0, 0.0, 0.5),
     )
     tensors = Tensors(x, weight, bias, residual=residual)
-    call = schemas.Call(tensors, norm, scalars, {"tracks": op != "group"})
+    if layout == "last":
+        tensors = tensors._replace(
+            skip=randn(*x.shape, grad=True), scale=randn(*x.shape, grad=True)
+        )
+    call = schemas.Call(tensors, norm, scalars, {"tracks": op != "group", "applies": True})
     torch.library.opcheck(schemas.forward.op, schemas.forward.arguments(call))
-    tensors = tensors._replace(dy=randn(*x.shape), mean=schemas.forward(call)[1])
+    tensors = tensors._replace(dy=randn(*x.shape), mean=schemas.forward(call)[2])
     tensors = Tensors(*(t if t is None else t.detach() for t in tensors))
     others = {"bias_dtype": "float32", "residual_dtype": "float32", "wanted": 0b1101}
     call = schemas.Call(tensors, norm, scalars, others)

@@ -10,7 +10,7 @@ from torch import nn
 
 import normops
 from normops._aten import channels_first
-from normops._graph import consumers, convolutions
+from normops._graph import blindness, layouts
 from tools import layouts
 from tools.memory import arrange
 
@@ -49,7 +49,7 @@ def as_node(name, arguments, result):
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_listed_op_is_blind_to_the_layout():
-    for name in sorted({name for target in consumers.LAYOUT_BLIND for name in infos_of(target)}):
+    for name in sorted({name for target in blindness.LAYOUT_BLIND for name in infos_of(target)}):
         op, checked = layouts.op_infos()[name], 0
         drawn = list(layouts.samples(name, DEVICE, F64))
         # Some pointwise ops have no sample with channels and positions.
@@ -114,7 +114,7 @@ def test_a_tensor_that_fits_both_formats_hands_on_stocks(shape, activation):
     x = arrange(randn(*shape, dtype=F64), "last")
     with enabled(ops=[]):
         torch.testing.assert_close(normops.fuse(Branch())(x), Branch()(x), check_stride=True)
-    assert usage() == {"group": (1, 0, {})}
+    assert usage()["group"] == (1, 0, {})
 
 
 @pytest.mark.parametrize("between", [lambda h: h, lambda h: h + 1])
@@ -153,7 +153,7 @@ def test_keep_layout_gives_a_huge_upsampling_channels_first(mode, monkeypatch):
 @pytest.mark.parametrize("kind", ["turned", "reached", pytest.param("autocast", marks=needs_gpu)])
 def test_parameters_gradients_have_stocks_strides(kind, monkeypatch):
     if kind == "turned":
-        monkeypatch.setattr(convolutions, "_gains_from_channels_last", lambda *_: True)
+        monkeypatch.setattr(blindness, "_gains", lambda *_: True)
     layers = [(nn.InstanceNorm2d(8), nn.Conv2d(8, 8, size, padding=1)) for size in (1, 3, 1, 3)]
     stock = nn.Sequential(*itertools.chain(*layers)).to(DEVICE)
     x, strides = arrange(randn(2, 8, 3, 4), "last" if kind == "reached" else "first"), []

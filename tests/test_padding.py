@@ -35,7 +35,10 @@ class Padded(nn.Module):
 
 
 def ran(stock, *inputs, grad=False):
-    """Compare the fused model with stock. Return its last call's pads and convolution weights."""
+    """Compare the fused model with stock.
+
+    Return whether the last call's convolution read a padded tensor, and its weight's shape.
+    """
     ours = normops.fuse(copy.deepcopy(stock))
     for x in inputs:
         with torch.set_grad_enabled(grad):
@@ -43,12 +46,11 @@ def ran(stock, *inputs, grad=False):
             normops.reset_stats()
             torch.testing.assert_close(ours(x), expected, check_stride=True, rtol=1e-11, atol=1e-11)
             # A lone position has no clear layout at rank 3, so that norm is left to stock.
-            assert usage() == {"group": (1, 0, {})} or x.shape[2:] == (1,)
+            assert usage().get("group") == (1, 0, {}) or x.shape[2:] == (1,)
     with torch.set_grad_enabled(grad), torch.profiler.profile(record_shapes=True) as profile:
         ours(inputs[-1])
-    names = [event.name for event in profile.events()]
-    weights = [e.input_shapes[1] for e in profile.events() if e.name == "aten::convolution"]
-    return names.count("aten::pad"), weights
+    (conv,) = (event for event in profile.events() if event.name == "aten::convolution")
+    return conv.input_shapes[0][2:] != list(inputs[-1].shape[2:]), conv.input_shapes[1]
 
 
 def causal(**options):
@@ -61,12 +63,12 @@ def video(frames, side=3):
 
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_frames_of_zeros_are_not_convolved(layout):
-    assert ran(causal(), arrange(video(1), layout)) == (0, [[3, 2, 1, 3, 3]])
+    assert ran(causal(), arrange(video(1), layout)) == (False, [3, 2, 1, 3, 3])
 
 
 def test_one_trace_serves_other_sizes():
-    assert ran(causal(), *(video(1, side) for side in (3, 5, 6)))[0] == 0
-    assert ran(causal(), video(1), video(2), video(3)) == (1, [[3, 2, 3, 3, 3]])
+    assert ran(causal(), *(video(1, side) for side in (3, 5, 6)))[0] is False
+    assert ran(causal(), video(1), video(2), video(3)) == (True, [3, 2, 3, 3, 3])
 
 
 @pytest.mark.parametrize(
@@ -81,11 +83,11 @@ def test_one_trace_serves_other_sizes():
     ids=["ones", "replicate", "second reader", "input changes", "result changes"],
 )
 def test_a_pad_that_is_needed_stays(options):
-    assert ran(causal(**options), video(1))[0] == 1
+    assert ran(causal(**options), video(1))[0]
 
 
 def test_with_gradients_the_pad_stays():
-    assert ran(causal(), video(1), grad=True)[0] == 1
+    assert ran(causal(), video(1), grad=True)[0]
 
 
 def test_every_small_axis():

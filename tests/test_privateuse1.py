@@ -14,5 +14,6 @@ batch_norm OpStats(forward=1, backward=1, fallbacks={})
 instance_norm OpStats(forward=1, backward=1, fallbacks={})
 sync_batch_norm OpStats(forward=1, backward=0, fallbacks={})
 channel_norm OpStats(forward=0, backward=0, fallbacks={})
+gather OpStats(forward=0, backward=0, fallbacks={})
 """,
     )

@@ -86,7 +86,7 @@ def test_a_reproduction_line_runs():
 def test_the_two_references_agree(trial, activation):
     trial = dataclasses.replace(trial, dtype=torch.float64, activation=activation)
     tensors = trial.inputs(DEVICE)
-    exact, longer = trial.exact_results(tensors), extended.results(trial, tensors, SLOPE)
+    exact, longer = trial.exact_results(tensors), extended.results(trial, tensors, SLOPE, 1.0)
     torch.testing.assert_close(
         exact | {name: longer[name] for name in exact.keys() & longer}, exact, rtol=0, atol=1e-13
     )

@@ -123,7 +123,7 @@ def test_wrong_arguments_raise_and_change_nothing():
     assert_expected_inline(
         "\n".join(messages),
         """\
-ValueError: unknown op 'layer_norm': choose from group_norm, batch_norm, instance_norm, sync_batch_norm, channel_norm
+ValueError: unknown op 'layer_norm': choose from group_norm, batch_norm, instance_norm, sync_batch_norm, channel_norm, gather
 ValueError: device must be 'cuda', 'cpu' or the name of the PrivateUse1 backend, not 'gpu'
 TypeError: keep_layout must be True or False, not 'yes'""",
     )

@@ -41,12 +41,17 @@ def _gate(z: Any, activation: str | None, negative_slope: float) -> tuple[Any, A
     return np.where(z > 0, 1, {None: 1, "relu": 0, "leaky_relu": negative_slope}[activation]), 0
 
 
-def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> dict[str, Tensor]:
+def results(
+    trial: Any, tensors: dict[str, Tensor], negative_slope: float, factor: float
+) -> dict[str, Tensor]:
     """y and every gradient for a `Trial`, rounded once to fp64."""
     t = {name: v.detach().cpu().numpy().astype(np.longdouble) for name, v in tensors.items()}
     samples, channels = trial.shape[:2]
     x, dy = (t[name].reshape(samples, channels, -1) for name in ("x", "dy"))
-    if "shift" in t:
+    if trial.skip:  # The total is rounded to fp64, step by step.
+        total = sum(tensors[name].detach() for name in ("x", "skip", "shift") if name in t) * factor
+        x = total.cpu().numpy().astype(np.longdouble).reshape(x.shape)  # type: ignore[attr-defined]
+    elif "shift" in t:
         x = x + t["shift"].reshape(-1, channels, 1)
 
     def mean(values: Any) -> Any:
@@ -64,15 +69,24 @@ def results(trial: Any, tensors: dict[str, Tensor], negative_slope: float) -> di
     variance = mean(centred**2) if trial.training else vector("running_var")
     rstd, weight = 1 / np.sqrt(variance + trial.eps), vector("weight", 1)
     standard = centred * rstd
-    z = standard * weight + vector("bias")
+    unscaled = standard * weight + vector("bias")
+    z = unscaled * (scale := t["scale"].reshape(x.shape) if trial.scaled else 1)
     z += t["residual"].reshape(x.shape) if "residual" in t else 0
     gate, slope = _gate(z, trial.activation, vector("prelu", negative_slope))
-    dz = dy * (gate + z * slope)
+    dresidual = dy * (gate + z * slope)
+    dz = dresidual * scale
     dx = dz * weight
     if trial.training:
         dx = dx - centres * mean(dx) - standard * mean(dx * standard)
 
-    full = {"y": z * gate, "dx": dx * rstd, "dresidual": dz}
+    dx = dx * rstd * (factor if trial.skip else 1)
+    full = {
+        "y": z * gate,
+        "dx": dx,
+        "dskip": dx,
+        "dresidual": dresidual,
+        "dscale": dresidual * unscaled,
+    }
     found = {name: values.reshape(trial.shape) for name, values in full.items()}
     axes = 2 if trial.parameters == "per_sample" else (0, 2)
     found |= {"dweight": (dz * standard).sum(axes), "dbias": dz.sum(axes)}

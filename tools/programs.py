@@ -24,7 +24,7 @@ import normops
 from normops import _compat
 from normops._graph.rewrite import rewrite
 
-from . import interpreter, stateful
+from . import chains, interpreter, stateful
 from .memory import arrange
 
 # In each, a and b are earlier tensors of the inputs' shape.
@@ -280,6 +280,9 @@ def _report(seed: int, device: str, mode: str) -> bool | None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     try:
+        if mode == "chains":
+            with _sturdy_stock():
+                return chains.check(seed, device)
         return stateful.check(seed, device) if mode == "state" else check(seed, device, mode)
     except AssertionError as error:
         print(error, flush=True)
@@ -292,9 +295,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first program's")
     parser.add_argument(
         "--mode",
-        choices=["compile", "fuse", "state"],
+        choices=["compile", "fuse", "state", "chains"],
         default="compile",
-        help="state draws Python state, errors and changes between calls, for fuse",
+        help="state draws Python state, errors and changes between calls; chains draws index maps",
     )
     parser.add_argument("--jobs", type=int, default=12)
     parser.add_argument("--device", default="cuda", help="cpu needs TRITON_INTERPRET=1")

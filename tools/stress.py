@@ -135,6 +135,7 @@ def _with_general_form(trial: Trial, rng: random.Random) -> Trial:
         by_sample = trial.op in ("group", "instance") and trial.training
         changes = {"shift": rng.choice([None, "shared", "per_sample" if by_sample else "shared"])}
         changes["input_gradient"] = True  # which the shift's is judged by
+        changes |= {"skip": rng.random() < 0.4, "scaled": rng.random() < 0.3}
         if trial.op not in ("channel", "rms") and rng.random() < 0.5:
             changes |= {"activation": "leaky_relu", "prelu": True}
     return dataclasses.replace(trial, **changes)

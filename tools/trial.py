@@ -31,7 +31,7 @@ from .memory import arrange, guarded
 
 STOCK_MARGIN = 1.5
 ULPS = 4
-SLOPE = 0.2
+SLOPE, FACTOR = 0.2, 0.7
 
 Results = dict[str, Tensor]
 
@@ -87,9 +87,11 @@ class Trial:
     activation: str | None = None
     residual: str | None = None  # its layout
     residual_dtype: torch.dtype | None = None
-    # Only rewritten graphs have these two, so the trial calls the op that those hold.
+    # Only rewritten graphs have these four, so the trial calls the op that those hold.
     shift: str | None = None  # "shared" or "per_sample"
     prelu: bool = False  # with "leaky_relu"
+    skip: bool = False  # The norm is then of the total, (x + skip + shift) · FACTOR.
+    scaled: bool = False
     mean: float = 3.0
     eps: float = 1e-5
     momentum: float = 0.1
@@ -129,27 +131,33 @@ class Trial:
             tensors["shift"] = reference.along_channels(shift, noise).to(parameter_dtype)
         if self.prelu:
             tensors["prelu"] = random(channels).to(parameter_dtype)
+        for name in ["skip"] * self.skip + ["scale"] * self.scaled:
+            tensors[name] = arrange(random(*self.shape).to(self.dtype), self.layout)
         return tensors
+
+    def _operands(self, tensors: dict[str, Any]) -> Tensors:
+        named = Tensors(*map(tensors.get, NAMES))
+        return named._replace(shift=None, sum_shift=named.shift) if self.skip else named
+
+    @property
+    def _is_rewritten(self) -> bool:
+        return bool(self.shift or self.prelu or self.skip or self.scaled)
 
     def plans(self, device: str, hardware: Hardware) -> list[Plan] | None:
         """Predict the forward and backward plans, or return None if the choice cannot run."""
         tensors = dataclasses.replace(self, choice=None)._signatures(device)
-        inputs, norm = Tensors(*map(tensors.get, NAMES)), self._norm()
+        inputs, norm = self._operands(tensors), self._norm()
         strides = signature.preserved(x := inputs.x)
         if self.route != "functional" and self.op != "batch":
             stock = stock_strides(x) if self.op == "group" else layout.contiguous(x.shape)
             strides = signature.kept(x) if self.route == "keep_layout" else stock
-        if (
-            self.residual
-            and self.activation in signs.ACTIVATIONS
-            and not (self.shift or self.prelu)
-        ):
+        if self.residual and self.activation in signs.ACTIVATIONS and not self._is_rewritten:
             norm = norm._replace(saves=int(Saves.X | Saves.SIGNS))
         forward = spec.in_layout(
             schemas.Call(inputs, schemas.shaped(norm, inputs), Scalars()), strides
         )
         y, vector = forward.outputs.out, inputs.weight or inputs.bias or inputs.prelu
-        wants_dx = self.input_gradient or self.shift or not vector
+        wants_dx = self.input_gradient or self.shift or self.skip or not vector
         dy, dx = tensors["dy"] if self.dy_layout else y, y._replace(dtype=x.dtype)
         if self.route != "functional" and self.op == "batch":
             dx = dx._replace(
@@ -161,9 +169,17 @@ class Trial:
         dresidual = dx if self.residual and self.activation else None
         backward = forward._replace(
             direction="backward",
-            inputs=forward.inputs._replace(dy=dy, signs=forward.outputs.signs, residual=residual),
-            outputs=Tensors(out=dx if wants_dx else None, dweight=vector, dresidual=dresidual),
+            inputs=forward.inputs._replace(
+                dy=dy, signs=forward.outputs.signs, residual=residual, skip=None, sum_shift=None
+            ),
+            outputs=Tensors(
+                out=dx if wants_dx else None,
+                dweight=vector,
+                dresidual=dresidual,
+                dscale=inputs.scale,
+            ),
             running=None,
+            derivatives=(),
         )
         try:
             plans = [plan(each, hardware, 0, self.choice) for each in (forward, backward)]
@@ -202,9 +218,9 @@ class Trial:
         usage = {
             op: counts for op, counts in normops.stats().items() if counts != normops.OpStats()
         }
-        differentiates = bool({"dx", "dweight", "dbias", "dshift", "dprelu"} & ours.keys()) or bool(
-            self.activation and self.residual
-        )
+        differentiates = bool(
+            {"dx", "dweight", "dbias", "dshift", "dprelu", "dskip", "dscale"} & ours.keys()
+        ) or bool(self.activation and self.residual)
         counted = "channel" if self.op == "rms" else self.op
         assert usage == {f"{counted}_norm": normops.OpStats(1, int(differentiates))}, usage
         assert all(torch.equal(tensors[name], old) for name, old in before.items()), (
@@ -216,7 +232,7 @@ class Trial:
             if self.dtype != torch.float64:
                 raise
             # The reference may be the one that is off. A better one is too slow for every call.
-            self._compare(ours, exact | extended.results(self, tensors, SLOPE), stock)
+            self._compare(ours, exact | extended.results(self, tensors, SLOPE, FACTOR), stock)
         if self.route == "default":
             assert ours["y"].stride() == stock["y"].stride(), (
                 ours["y"].stride(),
@@ -258,7 +274,15 @@ class Trial:
                 assert_accurate(name, result, exact[name], stock[name], self.scale(name))
 
     def _results(self, function: Any, tensors: Results) -> Results:
-        names = ["x"] * self.input_gradient + ["weight", "bias", "residual", "shift", "prelu"]
+        names = ["x"] * self.input_gradient + [
+            "weight",
+            "bias",
+            "residual",
+            "shift",
+            "prelu",
+            "skip",
+            "scale",
+        ]
         leaves = {
             name: tensors[name].detach().requires_grad_() for name in names if name in tensors
         }
@@ -269,17 +293,29 @@ class Trial:
         named = {f"d{name}": t for name, t in zip(leaves, gradients, strict=True)}
         return {"y": y.detach()} | buffers | named
 
+    def _input(self, t: Results) -> Tensor:
+        """A total is rounded as it is stored, and the rounding has no derivative."""
+        if not self.skip:
+            return t["x"] + t["shift"] if "shift" in t else t["x"]
+
+        def total(dtype: torch.dtype) -> Tensor:
+            return sum(t[name].to(dtype) for name in ("x", "skip", "shift") if name in t) * FACTOR  # type: ignore[return-value]
+
+        exact, stored = total(t["x"].dtype), total(torch.promote_types(self.dtype, torch.float32))
+        return exact + (stored.to(self.dtype) - exact).detach()
+
     def _exact_sum(self, t: Results) -> Tensor:
         frozen = () if self.training else (t["running_mean"], t["running_var"])
         z = reference.norm(
-            self.op, _shifted(t), self.groups, t.get("weight"), t.get("bias"), frozen, self.eps
+            self.op, self._input(t), self.groups, t.get("weight"), t.get("bias"), frozen, self.eps
         )
+        z = z * t["scale"] if self.scaled else z
         return z + t["residual"] if self.residual else z
 
     def _exact(self, t: Results) -> Tensor:
         if self.training and "running_mean" in t:
             buffers = t["running_mean"], t["running_var"]
-            updated = reference.running_statistics(self.op, _shifted(t), buffers, self.momentum)
+            updated = reference.running_statistics(self.op, self._input(t), buffers, self.momentum)
             torch._foreach_copy_(buffers, updated)
         return self._activate(self._exact_sum(t), t)
 
@@ -304,9 +340,16 @@ class Trial:
     def _ours(self, t: Results) -> Tensor:
         if self.route != "functional":
             return self.call(F, t)
-        if self.shift or self.prelu:
-            tensors, scalars = Tensors(*map(t.get, NAMES)), Scalars(self.eps, self.momentum, SLOPE)
-            return schemas.fused_norm(schemas.Call(tensors, self._norm(), scalars))
+        if self._is_rewritten:
+            scalars = Scalars(self.eps, self.momentum, SLOPE, FACTOR)
+            call = schemas.Call(self._operands(t), self._norm(), scalars)
+            if not self.skip:
+                return schemas.fused_norm(call)
+            y, total = schemas.summed_norm(call)
+            assert torch.equal(
+                total.detach(), self._input({n: v.double() for n, v in t.items()}).to(self.dtype)
+            )
+            return y
         fusion = {
             "activation": self.activation,
             "negative_slope": SLOPE,
@@ -324,17 +367,14 @@ class Trial:
         # Stock has no fused op, so it gets the benefit of fp32 between its steps.
         wide = {name: v.to(torch.promote_types(self.dtype, torch.float32)) for name, v in t.items()}
         weight, bias = wide.pop("weight", None), wide.pop("bias", None)
-        z = self.call(F, wide | {"x": _shifted(wide).contiguous()})
+        z = self.call(F, wide | {"x": self._input(wide).contiguous()})
         z = z if weight is None else z * reference.along_channels(weight, z)
         z = z if bias is None else z + reference.along_channels(bias, z)
+        z = z * wide["scale"] if self.scaled else z
         z = z + wide["residual"] if self.residual else z
         for name in t.keys() & {"running_mean", "running_var"}:
             t[name].data.copy_(wide[name])
         return self._activate(z, wide).to(self.dtype)
-
-
-def _shifted(t: Results) -> Tensor:
-    return t["x"] + t["shift"] if "shift" in t else t["x"]
 
 
 def _like(tensor: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ SIZES = (
 def summary(planned: Plan) -> str:
     """Name a plan by all that its speed depends on. Timings and snapshots use these names."""
     parts = []
-    for config, grid, sizes, cluster, _ in planned.launches:
+    for config, grid, sizes, cluster, *_ in planned.launches:
         tile = config.tile
         shape = tile.samples, tile.rows, tile.channels, tile.span, tile.groups
         facts = {

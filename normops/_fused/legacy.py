@@ -34,9 +34,12 @@ def norm(
     options = Norm(
         op, groups, source_of(running_mean is None), "centred", activation, name_of(dtype)
     )
-    scalars = Scalars(eps, 0.0, negative_slope)
-    call = schemas.Call(tensors, schemas.shaped(options, tensors), scalars, {"tracks": tracks})
-    y, statistics, _, *terms = (formula.forward if _compat.is_traced(x) else schemas.forward)(call)
+    scalars = Scalars(eps, 0.0, negative_slope, 1.0)
+    others = {"tracks": tracks, "applies": True}
+    call = schemas.Call(tensors, schemas.shaped(options, tensors), scalars, others)
+    y, _, statistics, _, *terms = (formula.forward if _compat.is_traced(x) else schemas.forward)(
+        call
+    )
     # Where x is as precise as the mean, the mean comes with its rounding error.
     mean = statistics[:2] if x.dtype.itemsize > 2 and running_mean is None else statistics[0]
     terms = [statistics.new_empty(0) if each is None else each for each in terms]

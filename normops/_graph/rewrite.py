@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from .. import _compat, _report
 from .._fused import route
 from .._stats import OPS
-from . import arithmetic, growth, padding, patterns, regions, upsampling
+from . import arithmetic, fills, growth, padding, patterns, regions, upsampling
 from .effects import Effects, value
 from .growth import Options
 from .layouts import Layouts
@@ -78,6 +78,7 @@ def _rewrite(
     transformed = any(_compat.is_transform(node.target) for node in graph.nodes)
     gathers = options.gathers and not transformed
     if gathers:
+        fills.join_fills(graph)
         regions.drop_unread(graph)
         padding.fold_pads(graph, serves)
         upsampling.convolve_first(graph, serves)

@@ -237,7 +237,9 @@ def _spell_out(arguments: _Arguments) -> Replaced:
     else:
         arguments.update(weight=None, bias=None)
         op = arguments.run(schemas.forward, found.norm, tracks=False, applies=False)
-        statistics, *totals = edits.unpack(node, op, dict(zip((2, 1), (node, *found.summing[-1:]), strict=False)))
+        statistics, *totals = edits.unpack(
+            node, op, dict(zip((2, 1), (node, *found.summing[-1:]), strict=False))
+        )
         wide = torch.promote_types(value(x).dtype, torch.float32)
         edits.refake(statistics, (3, *found.norm.sets(value(x).shape)), wide)
         for total in totals:

@@ -43,7 +43,8 @@ def epilogue(z, residual, slope, ptr, origin, offsets, mask, cfg: tl.constexpr):
     if ptr.signs is not None:
         store_signs(z, ptr, origin, offsets, mask, cfg)
     COARSE: tl.constexpr = ptr.out.dtype.element_ty.primitive_bitwidth == 16
-    return activate(z, cfg.math.activation, slope, COARSE and cfg.launch.nvidia)
+    NAME: tl.constexpr = cfg.math.activation
+    return activate(z, NAME, slope, COARSE and cfg.launch.nvidia)
 
 
 @triton.jit

@@ -324,7 +324,7 @@ void launch_directly(const Plan& plan, const Values& values, at::Device device) 
 
 void launch_in_python(const Plan& plan, const Values& values, at::Device) {
   std::vector<IValue> tensors, scalars;
-  for (const auto& value : values) tensors.push_back(value.isTensor() ? value : IValue());
+  for (const auto& value : values) tensors.push_back(is_absent(value) ? IValue() : value);
   for (auto slot : plan.scalars) scalars.emplace_back(scalar_at(values, slot));
   call_python("normops::_launch", {plan.python_launches, tuple_of(tensors), tuple_of(scalars)});
 }

@@ -49,7 +49,10 @@ class CompiledPlan:
         allocations = self.plan.allocations
         self.allocations = [(a.shape, a.strides, getattr(torch, a.dtype)) for a in allocations]
         self.zeroed = [slot for slot, each in enumerate(allocations, arguments) if each.zeroed]
-        log.debug("planned %s %s: %s", spec.name, spec.direction, self.plan)
+        x = spec.allocations[-1] if isinstance(spec, Gather) else spec.inputs.x
+        log.debug(
+            "planned %s %s of %s %s: %s", spec.name, spec.direction, x.dtype, x.shape, self.plan
+        )
 
     def __call__(self, args: Sequence[Any], records: bool = False) -> Any:
         """Return what the op returns. With `records`, the results get their autograd nodes."""

@@ -47,7 +47,7 @@ CASES = [
 
 
 def with_form(spec, form):
-    """`form` is an activation, "prelu" with a shift, or "bit mask"."""
+    """`form` is an activation, "prelu" with a shift, "total" with a scale, or "bit mask"."""
     x, vector, inputs, outputs = spec.inputs.x, spec.inputs.weight, {}, {}
     if form == "prelu":
         form, outputs = "leaky_relu", {"dprelu": spec.outputs.dweight}
@@ -56,7 +56,14 @@ def with_form(spec, form):
         if spec.direction == "forward":
             outputs = {"shift_copy": shift, "bias_copy": vector}
             copies = ("shift_copy", "shift"), ("bias_copy", "bias")
-            spec = spec._replace(derivative=Derivative(None, (), (), (), (), copies))
+            spec = spec._replace(derivatives=[Derivative(None, "out", (), (), (), (), copies)])
+    elif form == "total":
+        shift = layout.dense([1, x.shape[1], *[1] * len(x.shape[2:])], vector.dtype)._replace(
+            slot=0
+        )
+        form, inputs, outputs = "silu", {"scale": x}, {"dscale": x}
+        if spec.direction == "forward":
+            inputs, outputs = inputs | {"skip": x, "sum_shift": shift}, {"total": x}
     elif form == "bit mask":
         form, mask = "relu", signs_for(spec.norm, x)
         inputs, outputs = {"residual": x}, {"signs": mask}
@@ -189,7 +196,7 @@ def main(name, *files):
             in launcher.cluster_probe.warmup(grid=(1,), enable_fp_fusion=True).asm["ptx"]
         )
     cases = [(case, "silu") for case in read(map(Path, files)) or CASES]
-    for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask")]:
+    for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask"), (CASES[9], "total")]:
         for launch, kernel, types in [
             *kernels(case, False, hardware, form),
             *kernels(case, True, hardware, form),

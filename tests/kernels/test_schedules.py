@@ -56,7 +56,10 @@ FUSIONS = {
     "shift": {"shift": "shared", "activation": "silu"},
     "prelu": {"shift": "shared", "activation": "leaky_relu", "prelu": True},
     "bit mask": {"activation": "relu", "residual": "first"},
-}
+    "total and scale": {
+        "skip": True, "shift": "shared", "scaled": True, "residual": "first", "activation": "silu",
+    },
+}  # fmt: skip
 
 
 GENERAL = {

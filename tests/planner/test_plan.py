@@ -221,7 +221,7 @@ def test_a_pipelined_program_waits_only_for_earlier_tickets(problem, hardware, c
 )
 def test_a_cluster_is_one_sets_programs_or_those_of_all_samples(problem, hardware, choice):
     planned = launches_of(problem, hardware, choice)
-    for config, grid, size, cluster, _ in planned.launches:
+    for config, grid, size, cluster, *_ in planned.launches:
         tile = config.tile
         if config.launch.stage == "cluster" or tile.spans_batch:
             assert cluster == size.parts * (size.samples if tile.spans_batch else 1)
@@ -236,7 +236,7 @@ def test_a_cluster_is_one_sets_programs_or_those_of_all_samples(problem, hardwar
 @seeded
 @given(problems() | short_problems(), st.sampled_from(DEVICES))
 def test_resident_tiles_fit_their_shared_memory(problem, hardware):
-    for config, _, size, _, shared in launches_of(problem, hardware).launches:
+    for config, _, size, _, shared, _ in launches_of(problem, hardware).launches:
         tile = config.tile
         tiles = size.row_steps * size.span_steps * (1 + problem.backward) * tile.resident
         values = tiles * tile.rows * tile.channels * tile.span

@@ -68,7 +68,9 @@ def _tiling(each: Pass) -> Tiling:
     norms = [number for number, term in enumerate(terms) if term.op == "norm"]
     along = _fastest(axes, norms[0] if norms else 0)
     others = sorted((a for a in axes if a is not along), key=lambda a: a.lines[0].mean_step)
-    fastest = (_fastest(axes, n) for n, t in enumerate(terms) if along.lines[n].mean_step and _is_large(t))
+    fastest = (
+        _fastest(axes, n) for n, t in enumerate(terms) if along.lines[n].mean_step and _is_large(t)
+    )
     across = next((axis for axis in fastest if axis is not along), None)
     others = sorted(others, key=lambda axis: axis is not across) or [each.unit_axis]
 
