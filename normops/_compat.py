@@ -240,6 +240,15 @@ def before_inductor(prepare: Callable[[Any], None]) -> Iterator[None]:
             backend.__call__ = compile_graph
 
 
+def undo_inlining(graph: Any) -> None:
+    """Dynamo traces into `F.pad`, and leaves calls of the telemetry that modules make."""
+    for node in list(graph.nodes):
+        if node.target is _C._nn.pad:
+            node.target = torch.nn.functional.pad
+        elif node.target is _C._log_api_usage_once and not node.users:
+            graph.erase_node(node)
+
+
 def inductor(module: Any, inputs: Any, mode: str | None, options: dict[str, Any] | None) -> Any:
     """Do what `torch.compile`'s default backend does. Importing Inductor takes seconds."""
     from torch._inductor import list_mode_options
@@ -327,6 +336,25 @@ def hint(size: Any) -> int:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def are_same_size(first: Any, second: Any) -> bool:
+    """Compare without a guard. A stride has max(1, size) for a size, in case that is zero."""
+    import sympy
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    def plain(size: Any) -> Any:
+        return size.node.expr.replace(
+            lambda e: type(e).__name__ == "Max" and len(e.args) == 2 and e.args[0] == 1,
+            lambda e: e.args[1],
+        )
+
+    both_symbolic = isinstance(first, torch.SymInt) and isinstance(second, torch.SymInt)
+    return statically_known_true(first == second) or (
+        both_symbolic
+        and hint(first) == hint(second)
+        and sympy.expand(plain(first) - plain(second)) == 0
+    )
+
+
 def simplified(number: Any) -> Any:
     """Return a symbolic number as a constant, if the guards so far fix its value."""
     return number.node.hint if number.node.expr.is_number else number
@@ -376,15 +404,48 @@ def interpolated(function: Any, args: Any, kwargs: Any) -> Tensor:
     return fake.to(result.dtype, memory_format=torch._prims_common.suggest_memory_format(result))
 
 
-def _pointwise(op: Any, args: Any, kwargs: Any) -> Any:
-    """With one channel or one position, both formats fit a result. Only the real op shows which."""
-    fake, format_of = op(*args, **kwargs), torch._prims_common.suggest_memory_format
-    if type(fake) is FakeTensor and fake.dim() in (4, 5):
-        is_one = [type(size) is int and size == 1 for size in fake.shape]
-        if is_one[1] or all(is_one[2:]):
-            real = format_of(_for_real(op, args, kwargs))
-            return fake if format_of(fake) == real else fake.clone(memory_format=real)
-    return fake
+def _with_real_strides(op: Any, args: Any, kwargs: Any) -> Any:
+    """Fakes give a dimension of size 1 other strides than real ops do, and later ops infer a
+    format from those. So where one occurs outside plain contiguous tensors, ask the real op.
+    """
+    results = op(*args, **kwargs)
+    fake = results[0] if isinstance(results, tuple) else results
+    tensors = [t for t in tree_leaves((args, fake)) if type(t) is FakeTensor and t.dim() in (4, 5)]
+    # A batch of one matters only where its stride is not the largest.
+    sizes = (size for t in tensors for size in t.shape[_order(t)[0] == 0 :])
+    has_one = any(type(size) is int and size == 1 for size in sizes)
+    if not (
+        has_one and tensors[-1] is fake and any(_order(t) != sorted(_order(t)) for t in tensors)
+    ):
+        return results
+    real = tree_leaves(_for_real(op, args, kwargs))[0]
+    if real.stride() != tuple(map(hint, fake.stride())):
+        fake = torch.empty_permuted(fake.shape, _order(real), dtype=fake.dtype, device=fake.device)
+    return (fake, *results[1:]) if isinstance(results, tuple) else fake
+
+
+def _viewed(source: Tensor, shape: Any) -> Tensor:
+    """View a fake tensor with the strides that a real view gives its dimensions of size 1."""
+    fake = torch.ops.aten.view.default(source, shape)
+    hints = ([*map(hint, each)] for each in (source.shape, source.stride(), fake.shape))
+    with _disable_current_modes(), _C._DisablePythonDispatcher():
+        real = torch.empty_strided(next(hints), next(hints), device="meta").view(next(hints))
+    if real.stride() == tuple(map(hint, fake.stride())):
+        return fake
+    extents = map(operator.mul, fake.shape, fake.stride())
+    known = {hint(each): each for each in (*source.stride(), *extents)}
+    pairs = zip(fake.stride(), real.stride(), strict=True)
+    return fake.as_strided(fake.shape, [a if hint(a) == b else known.get(b, a) for a, b in pairs])
+
+
+def _order(tensor: Tensor) -> list[int]:
+    sizes, strides = ([*map(hint, each)] for each in (tensor.shape, tensor.stride()))
+    return sorted(range(len(sizes)), key=lambda dim: (-strides[dim], sizes[dim] == 1))
+
+
+_INFERS_A_FORMAT = re.compile(
+    r"aten::(cat|convolution|flip|_to_copy|native_layer_norm|\w+_pad\w+)$"
+)
 
 
 class watching_ops(TorchDispatchMode):
@@ -398,8 +459,11 @@ class watching_ops(TorchDispatchMode):
         named = {each.name: each.default_value for each in arguments_of(op)}
         self.watch(op, named | dict(zip(named, args, strict=False)) | (kwargs or {}))
         draws = torch.Tag.nondeterministic_seeded in op.tags
-        if torch.Tag.pointwise in op.tags and is_pure_op(op) and not draws:
-            return _pointwise(op, args, kwargs or {})
+        if op is torch.ops.aten.view.default:
+            return _viewed(*args)
+        infers = torch.Tag.pointwise in op.tags or _INFERS_A_FORMAT.match(op.name())
+        if infers and is_pure_op(op) and not draws:
+            return _with_real_strides(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
 
 

@@ -57,7 +57,7 @@ def test_every_listed_op_is_blind_to_the_layout():
             continue  # It is a variant for another device.
         drawn = drawn or [((randn(2, 3, 4, 5, dtype=F64, grad=True),), {})]
         for args, kwargs in drawn[:: 1 + len(drawn) // SAMPLES]:
-            if consumers._is_batched(as_node(name, (args, kwargs), first_of(op(*args, **kwargs)))):
+            if blindness._is_batched(as_node(name, (args, kwargs), first_of(op(*args, **kwargs)))):
                 assert layouts.mismatch(op, (args, kwargs)) is None, name
                 checked += 1
         assert checked, name

@@ -102,6 +102,7 @@ def test_stats_is_a_snapshot():
         "instance_norm",
         "sync_batch_norm",
         "channel_norm",
+        "gather",
     ]
     with enabled():
         before = normops.stats()

@@ -66,10 +66,6 @@ def _interpolate(
     return is_nearest and _call("interpolate", input, size, scale_factor, mode)
 
 
-def _like(name: str) -> Callable[..., Spelled]:
-    return lambda input, other: _call(name, input, tuple(value(other).shape))
-
-
 def _activation(target: Any) -> Callable[..., Any]:
     def call(input: Any, *args: Any, **kwargs: Any) -> Any:
         activation = patterns.FUSED_ACTIVATIONS[target](input, *args, **kwargs)
@@ -94,7 +90,7 @@ _SAME_NAME = (
     "movedim", "narrow", "select", "split", "chunk", "unbind", "repeat", "tile", "flip",
     "repeat_interleave", "pixel_shuffle", "pixel_unshuffle", "sigmoid", "zeros_like",
 )  # fmt: skip
-_CASTS = "clone", "contiguous", "to", "type_as", "float", "half", "bfloat16", "double", torch.clone
+_CASTS = "clone", "contiguous", "to", "float", "half", "bfloat16", "double", torch.clone
 
 CALLS: Table = {
     **{target: _as(name) for name in _SAME_NAME for target in (name, getattr(torch, name, name))},
@@ -112,9 +108,6 @@ CALLS: Table = {
     torch.stack: lambda tensors, dim=0: _call("stack", tensors, dim),
     operator.getitem: _index,
     "view": _as("reshape"),
-    "view_as": _like("reshape"),
-    "reshape_as": _like("reshape"),
-    "expand_as": _like("expand"),
     F.pad: _as("pad"),
     F.interpolate: _interpolate,
     F.sigmoid: _as("sigmoid"),
@@ -157,6 +150,8 @@ def call_of(node: Node, effects: Effects) -> Spelled | None:
     """Return the node's call, if a gather could take its place."""
     call = None if node.meta.get("is_operand") else read(CALLS, node)
     if not (call and _fits(call) and _has_plain_tensors(node, call, effects)):
+        return None
+    if any(_is_tensor(each) and each not in operands(call) for each in node.all_input_nodes):
         return None
     if not all(_is_tensor(each) or call_of(each, effects) for each in operands(call)):
         return None  # It picks one of the results of an op that no recipe has.

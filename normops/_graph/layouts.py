@@ -98,11 +98,11 @@ class Layouts:
     def _deviating(self, turned: dict[Node, Node]) -> Restorations:
         effects, deviating, reached = self.effects, Restorations(), set(turned)
         for node in effects.position:
-            if node.meta.get("is_operand") or node.meta.get("is_fused"):
-                if node in reached:
-                    reached.update(node.users)
-                if not node.meta.get("follows_x"):
-                    continue
+            if _is_ours(node) and not node.meta.get("follows_x"):
+                reached.update(
+                    node.users if node in reached and node.target is not gather.op else ()
+                )
+                continue
             blind = [
                 user for user in consumers(node) if _is_ours(user) or can_deviate(user, effects)
             ]
@@ -124,7 +124,7 @@ class Layouts:
                     wanted and value(node).dim() in CHANNELS_LAST and blind == consumers(node)
                 )
             else:
-                deviates = node in reached and node.target is not gather.op and _is_tensor(node)
+                deviates = node in reached and node.target is not operator.getitem
             if deviates:
                 reached.update(blind)
                 deviating[node] = [user for user in consumers(node) if user not in blind]
@@ -186,10 +186,6 @@ class Layouts:
                 options = {"memory_format": strides.format_of(stock)}
                 restored = edits.insert(node.next, node, method, node, **options)
             user.replace_input_with(node, restored)
-
-
-def _is_tensor(node: Node) -> bool:
-    return isinstance(value(node), torch.Tensor)
 
 
 def _is_ours(node: Node) -> bool:

@@ -33,14 +33,6 @@ def make_gathers(graph: Graph, eager: bool, serves: Callable[[Tensor], bool]) ->
     return gathers
 
 
-def drop_unread(graph: Graph) -> None:
-    """A view that only gave its shape to the trace would otherwise count as a reader."""
-    effects = Effects(graph)
-    for node in reversed(effects.position):
-        if not node.users and calls.call_of(node, effects):
-            graph.erase_node(node)
-
-
 def _split_biases(graph: Graph, serves: Callable[[Tensor], bool]) -> dict[Node, tuple[Node, Node]]:
     """Give each convolution's bias a node of its own. cuDNN takes another pass for it anyway."""
     effects, biases = Effects(graph), {}

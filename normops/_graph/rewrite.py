@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from .. import _compat, _report
 from .._fused import route
 from .._stats import OPS
-from . import arithmetic, fills, growth, padding, patterns, regions, upsampling
+from . import arithmetic, cleanup, growth, padding, patterns, regions, upsampling
 from .effects import Effects, value
 from .growth import Options
 from .layouts import Layouts
@@ -75,11 +75,12 @@ def _rewrite(
     options: Options,
 ) -> tuple[list[Any], list[_report.Row]]:
     graph, eager = module.graph, options.eager
+    _compat.undo_inlining(graph)
     transformed = any(_compat.is_transform(node.target) for node in graph.nodes)
     gathers = options.gathers and not transformed
     if gathers:
-        fills.join_fills(graph)
-        regions.drop_unread(graph)
+        cleanup.join_fills(graph)
+        cleanup.drop_false_readers(graph)
         padding.fold_pads(graph, serves)
         upsampling.convolve_first(graph, serves)
     effects, rows, taken = Effects(graph), [], set[Node]()

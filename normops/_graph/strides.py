@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._compat import hint
+from .._compat import are_same_size, hint
 from .._planner import layout
 from .._runtime.signature import CHANNELS_LAST
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in pairs)
+    return len(first) == len(second) and all(map(are_same_size, first, second))
 
 
 def has_strides(tensor: Tensor, strides: Any) -> bool:
@@ -33,7 +32,7 @@ def format_of(tensor: Tensor) -> torch.memory_format | None:
 def is_channels_last(tensor: Tensor) -> bool:
     """A tensor that is contiguous too counts."""
     pairs = zip(tensor.shape, tensor.stride(), layout.channels_last(tensor.shape), strict=True)
-    return all(statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in pairs)
+    return all(statically_known_true(n == 1) or are_same_size(a, b) for n, a, b in pairs)
 
 
 def order_of(tensor: Tensor) -> layout.Order:

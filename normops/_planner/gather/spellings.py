@@ -59,7 +59,8 @@ def unsqueeze(x: Lazy, dim: int) -> Lazy:
 
 @spelling
 def squeeze(x: Lazy, dim: Any = None) -> Lazy:
-    dims = range(rank := len(x.shape)) if dim is None else [d % rank for d in listed([dim])]
+    rank = len(x.shape)
+    dims = range(rank) if dim is None else [d % rank for d in listed([dim])]
     return x.reshape([size for d, size in enumerate(x.shape) if size != 1 or d not in dims])
 
 
