@@ -405,18 +405,18 @@ def interpolated(function: Any, args: Any, kwargs: Any) -> Tensor:
 
 
 def _with_real_strides(op: Any, args: Any, kwargs: Any) -> Any:
-    """Fakes give a dimension of size 1 other strides than real ops do, and later ops infer a
-    format from those. So where one occurs outside plain contiguous tensors, ask the real op.
+    """Ask the real op for its result's layout, unless all its tensors are plainly contiguous.
+
+    A pointwise op's fake errs only on a dimension of size 1, from which later ops infer a format.
     """
     results = op(*args, **kwargs)
     fake = results[0] if isinstance(results, tuple) else results
     tensors = [t for t in tree_leaves((args, fake)) if type(t) is FakeTensor and t.dim() in (4, 5)]
     # A batch of one matters only where its stride is not the largest.
     sizes = (size for t in tensors for size in t.shape[_order(t)[0] == 0 :])
-    has_one = any(type(size) is int and size == 1 for size in sizes)
-    if not (
-        has_one and tensors[-1] is fake and any(_order(t) != sorted(_order(t)) for t in tensors)
-    ):
+    may_err = torch.Tag.pointwise not in op.tags or 1 in map(hint, sizes)
+    is_plain = all(_order(t) == sorted(_order(t)) for t in tensors)
+    if is_plain or not may_err or tensors[-1] is not fake:
         return results
     real = tree_leaves(_for_real(op, args, kwargs))[0]
     if real.stride() != tuple(map(hint, fake.stride())):

@@ -94,7 +94,8 @@ def _gains_from_a_gather(grown: Match, effects: Effects, taken: set[Node]) -> bo
             x = x.args[0]
         is_made = x not in taken and (calls.call_of(x, effects) or read(patterns.CONVOLUTIONS, x))
         return bool(is_made or any(readers))
-    return moves or bool(grown.tensors.scale and not strides.format_of(value(x)))
+    # A scale is often made by ops that a gather can follow, such as an upsampling.
+    return bool(strides.format_of(value(first)) and (moves or grown.tensors.scale))
 
 
 def _keeps_order(found: Match, effects: Effects) -> bool:

@@ -56,12 +56,12 @@ class Layouts:
             for source, user in self._entries(deviating)
             if weights or (self.eager and _is_weight(source, user))
         ]
-        readers = {conv: self._turn(conv, weight, deviating) for conv, weight in weights.items()}
         for node, users in deviating.items():
             if _is_gathered(node):
                 _write_channels_last(node)
             if users:
                 self._restore(node, users)
+        readers = {conv: self._turn(conv, deviating) for conv in weights}
         for source, user in entries:
             for reader in (user, *readers.get(user, [])):
                 _keep_gradient_contiguous(source, reader)
@@ -148,21 +148,18 @@ class Layouts:
             )
         ]
 
-    def _turn(self, conv: Node, weight: Node, deviating: Restorations) -> list[Node]:
+    def _turn(self, conv: Node, deviating: Restorations) -> list[Node]:
         """Give the convolution a channels-last weight, in place of autocast's cast of it."""
-        rank, dtype = value(conv).dim(), value(conv).dtype
-        last = getattr(torch, CHANNELS_LAST[rank])
+        weight, dtype = read(UNGROUPED_CONVOLUTIONS, conv), value(conv).dtype
+        last = getattr(torch, CHANNELS_LAST[value(conv).dim()])
         if not self._gathers(conv):
             copy = edits.insert(conv, weight, "to", weight, dtype, memory_format=last)
             edits.set_argument(conv, 1, "weight", copy)
             return [copy]
         x = (*conv.args, conv.kwargs.get("input"))[0]
         for index, (name, source) in enumerate([("input", x), ("weight", weight)]):
-            is_last = strides.is_channels_last(value(source))
-            if not (is_last or (source in deviating and conv not in deviating[source])):
+            if not (source in deviating or strides.is_channels_last(value(source))):
                 edits.set_argument(conv, index, name, self._copy_for(conv, source))
-                if source in deviating:
-                    deviating[source].remove(conv)
         return []
 
     def _copy_for(self, conv: Node, source: Node) -> Node:

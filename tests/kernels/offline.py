@@ -23,6 +23,7 @@ from normops._runtime import launcher
 from tools.cases import Case, read
 
 from ..chips import CHIPS
+from ..planner.test_gather import FIRST, LAST, planned
 
 CASES = [
     Case("registers", "group", (2, 1280, 8, 8), torch.float16, 32),
@@ -78,9 +79,26 @@ def with_form(spec, form):
 
 def kernels(case, backward, hardware, form="silu"):
     spec = with_form(case.spec(backward), form)
-    planned = plan(spec, hardware, 16)
-    for launch, kernel in zip(planned.launches, launcher.compile_plan(planned), strict=True):
-        yield launch, kernel, launcher.parameter_types(planned, launch)
+    made = plan(spec, hardware, 16)
+    for launch, kernel in zip(made.launches, launcher.compile_plan(made), strict=True):
+        yield launch, kernel, launcher.parameter_types(made, launch)
+
+
+def check_gathers(hardware):
+    """Transposing, padding and normalizing must each keep 16-byte accesses."""
+    norm, silu = ("normalize_channels", "centred", 1e-6), ("activate", "silu", 0.0)
+    for source, target, calls in [
+        (LAST, LAST, [norm, silu, ("pad", [1] * 6, "reflect"), ("cast", "float16")]),
+        (FIRST, LAST, [("pad", [0, 0, 0, 0, 2, 0], "replicate"), ("sigmoid",)]),
+        (LAST, FIRST, [norm]),
+    ]:
+        made = planned((2, 96, 4, 64, 64), source, target, *calls, hardware=hardware)
+        for launch, kernel in zip(made.launches, launcher.compile_plan(made), strict=True):
+            print(launch.config.launch.stage)
+            if hardware.nvidia:
+                assert launcher.mismatch(kernel, launcher.parameter_types(made, launch)) is None
+                accesses = re.findall(r"\b(?:ld|st)\.global\S*", kernel.asm["ptx"])
+                assert accesses and all(".v4." in each for each in accesses), accesses
 
 
 def check_parameters(kernel, types):
@@ -190,6 +208,7 @@ def main(name, *files):
     with mock.patch.object(launcher, "_load_in_triton"):
         launcher.probe(gpu=True)
     check_unknown_activation(hardware)
+    check_gathers(hardware)
     if hardware.cluster > 1:
         assert (
             "sync_restrict"

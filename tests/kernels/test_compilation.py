@@ -16,7 +16,7 @@ def test_every_stage_compiles(chip, tmp_path):
         TRITON_STORE_BINARY_ONLY=None,
         TRITON_CACHE_DIR=str(tmp_path),
     )
-    portable = {"single", "short_sets", "reduce", "merge", "apply", "batch_sum"}
+    portable = {"single", "short_sets", "reduce", "merge", "apply", "batch_sum", "gather"}
     assert set(stages.split()) == portable | (
         {"cluster", "pipelined"} if chip == "sm_90" else set()
     )

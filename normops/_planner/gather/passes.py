@@ -16,7 +16,8 @@ from .spellings import FORMULAS, SPELLINGS
 OPS = SPELLINGS | FORMULAS
 # A recipe with one of these calls counts as that norm.
 NORMS = {"normalize_channels": "channel_norm", "normalize_frozen": "batch_norm"}
-MAX_STORES = 2  # A pass that would store each of a value's positions more often leaves it alone.
+# A pass may store a value's positions twice over, or any number of times if it is this short.
+MAX_STORES, SHORT_PASS = 2, 2**20
 
 
 class Buffer(NamedTuple):
@@ -112,8 +113,9 @@ class Evaluation:
         piece = self._with_loads(self.unwritten[buffer])
         for row, term in list(enumerate(piece.term.accesses(), 1))[1:]:
             inner = self.unwritten.get(term.option) if term.op == "keep" else None
-            if inner and not (
-                piece.size <= MAX_STORES * inner.size == MAX_STORES * _reach(piece, row)
+            if inner and (
+                _reach(piece, row) != inner.size
+                or piece.size > max(MAX_STORES * inner.size, SHORT_PASS)
             ):
                 self._write(term.option)
         piece = self._with_loads(piece)
