@@ -444,7 +444,7 @@ def _order(tensor: Tensor) -> list[int]:
 
 
 _INFERS_A_FORMAT = re.compile(
-    r"aten::(cat|convolution|flip|_to_copy|native_layer_norm|\w+_pad\w+)$"
+    r"aten::(cat|convolution|flip|pixel_\w+|_to_copy|native_layer_norm|\w+_pad\w+)$"
 )
 
 

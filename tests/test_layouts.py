@@ -10,7 +10,7 @@ from torch import nn
 
 import normops
 from normops._aten import channels_first
-from normops._graph import blindness, layouts
+from normops._graph import blindness
 from tools import layouts
 from tools.memory import arrange
 

@@ -16,7 +16,7 @@ from .common import ROOT
 
 # Each may import only those before it.
 LAYERS = [
-    "_version", "_compat", "_operands", "_activations", "_stats", "_report", "_kernels", "_planner", "_runtime",
+    "_version", "_compat", "_operands", "_activations", "_stats", "_report", "_progress", "_kernels", "_planner", "_runtime",
     "_fused", "functional", "_trace", "_graph", "_aten", "_explain", "nn", "compiler", "__init__", "__main__",
 ]  # fmt: skip
 FILES = {

@@ -90,6 +90,24 @@ def native_batch_norm(
         returns=("out", nothing, nothing) if cpu and not training else ("out", "mean", "rstd"),
         scalars=Scalars(eps, momentum),
         running="update" if training and running_mean else None,
+        backward=_foreseen_backward,
+    )
+
+
+def _foreseen_backward(forward: Spec) -> Spec:
+    x, weight, bias, *running = forward.inputs[:5]
+    saved = [forward.outputs.mean._replace(slot=0, device=x.device)] * 2
+    trains, wanted = forward.norm.source == "input", (True, bool(weight), bool(bias))
+    return native_batch_norm_backward(
+        x,
+        x,
+        weight,
+        *running,
+        *saved,
+        trains,
+        Scalar(0),
+        wanted,
+        keep_layout=False,  # type: ignore[call-arg, arg-type]
     )
 
 

@@ -71,6 +71,18 @@ def native_group_norm(
         Tensors(out=input._replace(strides=stock_strides(input)), mean=saved, rstd=saved),
         returns=("out", "mean", "rstd"),
         scalars=Scalars(eps),
+        backward=_foreseen_backward,
+    )
+
+
+def _foreseen_backward(forward: Spec) -> Spec:
+    x, weight, bias = forward.inputs[:3]
+    y, mean, rstd = (
+        getattr(forward.outputs, name)._replace(slot=0, device=x.device) for name in forward.returns
+    )  # type: ignore[arg-type]
+    wanted = True, bool(weight), bool(bias)
+    return native_group_norm_backward(
+        y, y, mean, rstd, weight, *_extents(x), forward.norm.groups, wanted
     )
 
 

@@ -198,6 +198,7 @@ _OVERRIDES = [
     Override(schemas.forward.op, spec.forward, None, lapses="", redispatches=True),
     Override(schemas.backward.op, spec.backward, None, "backward", lapses="", redispatches=True),
 ]
+OVERRIDES = {override.op: override for override in _OVERRIDES}
 _registries = [Registry("normops", device) for device in ("cuda", "cpu", "privateuse1")]
 for _registry in _registries:
     for _override in _OVERRIDES:

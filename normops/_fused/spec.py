@@ -16,10 +16,20 @@ from .._operands import (
     Shape,
     Tensors,
     copy_bit,
+    present,
 )
 from .._planner import layout
 from .._planner.signs import signs_for
-from .._planner.spec import Derivative, Maybe, Norm, Signature, Spec, Strides, accumulation_type
+from .._planner.spec import (
+    Derivative,
+    Maybe,
+    Norm,
+    Scalar,
+    Signature,
+    Spec,
+    Strides,
+    accumulation_type,
+)
 from .._runtime.signature import CHANNELS_LAST, preserved
 from .._runtime.validation import require, validate
 from . import schemas
@@ -120,7 +130,17 @@ def differentiable(call: Call, strides: Strides) -> Spec:
         # It writes them after it has saved its tensors, but before an activation saves its own.
         updates_last=updates and not norm.pooled and norm.activation is None,
         derivatives=nodes,
+        backward=_foreseen_backward,
     )
+
+
+def _foreseen_backward(forward: Spec) -> Spec:
+    node, device = forward.derivatives[-1], forward.inputs.x.device
+    outputs = {n: t._replace(slot=0, device=device) for n, t in present(forward.outputs).items()}
+    tensors = present(forward.inputs) | outputs
+    wanted = sum(1 << bit for bit, name in enumerate(node.inputs) if name in tensors)
+    saved = (tensors.get(name) for name in node.saved)
+    return backward(outputs["out"], *saved, Scalar(0), *node.constants, wanted)
 
 
 def in_layout(call: Call, strides: Strides) -> Spec:
@@ -159,6 +179,7 @@ def forward(*args: Any) -> Spec:
         outputs=spec.outputs._replace(out=y, running_mean=term, running_var=term),
         returns=("out", "total", "mean", "signs", *terms),
         derivatives=spec.derivatives if y else (),
+        backward=spec.backward if y else None,
         running="store" if tracks else None,
     )
 

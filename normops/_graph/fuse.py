@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _compat, _report
+from .. import _compat, _progress, _report
 from .._fused import route
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -137,7 +137,7 @@ class Fuser:
     def _trace(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         tracing = importlib.import_module("normops._graph.trace")  # It brings SymPy in.
         trace, reason = None, ""
-        with _tracing, _report.muted():
+        with _tracing, _report.muted(), _progress.waiting("tracing the model"):
             try:
                 if len(self.traces) >= MAX_TRACES:
                     raise tracing.Refusal(self._warn_of_limit(module))

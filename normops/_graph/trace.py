@@ -11,6 +11,7 @@ from .. import _compat, _report
 from .._trace.tracer import Tracer
 from .._trace.values import Refusal as Refusal
 from .._trace.values import is_same
+from . import preview
 from .effects import Effects
 from .rewrite import rewrite_for_eager
 
@@ -36,7 +37,7 @@ class Trace:
         if written:
             self._guard_aliasing(tracer, written)
         matches, self.rows = rewrite_for_eager(graph, fuser.keep_dtype)
-        self.fuses = bool(matches)
+        self.fuses = self.is_new = bool(matches)
         recorder.guard_tensors()
         tracer.guard_identities()
         _defer_counters(graph.graph, {recorder.inputs[n]: recorder.tensors[n][0] for n in written})
@@ -64,6 +65,9 @@ class Trace:
             return self.MISS
         if _report.active:
             _report.add(self.rows)
+        if self.is_new:
+            self.is_new = False
+            preview.compile_ahead(self.forward, inputs)
         grad_mode, counters = torch.is_grad_enabled(), list[Tensor]()
         try:
             return self.forward(inputs, counters)

@@ -7,9 +7,8 @@ import logging
 import re
 import struct
 import threading
-import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,16 +16,15 @@ import triton
 from torch import Tensor
 from triton.runtime.errors import PTXASError
 
-from .. import _compat
-from .._kernels.arguments import Config, kernel_name
-from .._kernels.gather import gather_kernel
-from .._kernels.stages import cluster_probe, empty_kernel, normops_kernel
+from .. import _compat, _progress
+from .._kernels.stages import cluster_probe, empty_kernel
 from .._planner.launches import Launch
 from .._planner.plan import Plan
 from .._planner.problem import Hardware
 from .._planner.tiling import ceil_div
-from .._planner.tuning import VECTOR_BYTES, WARP
+from .._planner.tuning import WARP
 from . import driver
+from .compilation import compile_launch, filled, options, run_kernel
 from .device import context_id, hardware_of, launches_directly, made_current
 
 log = logging.getLogger("normops")
@@ -38,53 +36,16 @@ SHARED_PAGE = 1024  # Static shared memory takes at most this many bytes.
 # Triton publishes a compiled kernel to other threads before it has loaded it.
 _compiling = threading.Lock()
 _functions: dict[tuple[str, int], int | None] = {}  # by hash and device; None on a mismatch
-_compiled: set[str] = set()
 
 
 class NoDirectLaunch(Exception):
     """The plan must be made again, without clusters or shared memory of our own."""
 
 
-class _MockTensor:
-    """This has all that Triton's compiler reads of a tensor."""
-
-    def __init__(self, like: Any) -> None:
-        self.dtype = getattr(torch, like.dtype)
-        self.data_ptr = lambda: VECTOR_BYTES if like.aligned else self.dtype.itemsize
-        self.ptr_range = lambda: torch.Size(like.shape).numel() * self.dtype.itemsize
-
-
-def _options(gpu: bool) -> dict[str, bool]:
-    """Triton is making fused multiply-adds opt-in, and warns until told. Other backends reject
-    unknown options.
-    """
-    return {"enable_fp_fusion": True} if gpu else {}
-
-
-def run_kernel(
-    config: Any,
-    grid: int,
-    sizes: Sequence[int],
-    tensors: Any,
-    scalars: Sequence[float],
-    gpu: bool,
-    warmup: bool = False,
-) -> Any:
-    """Launch the kernel through Triton. With `warmup`, only compile it."""
-    options = _options(gpu)
-    if config.launch.pdl:
-        options["launch_pdl"] = True
-    is_norm = isinstance(config, Config)
-    return (normops_kernel if is_norm else gather_kernel).run(
-        tensors, *((*scalars, *sizes) if is_norm else [tuple(sizes)]), config,
-        grid=(grid,), warmup=warmup, num_warps=config.launch.warps, **options,
-    )  # fmt: skip
-
-
 def probe(gpu: bool) -> None:
     """Raise if Triton cannot compile and load a kernel for the current device."""
     with _compiling:
-        _load_in_triton(empty_kernel.warmup(grid=(1,), **_options(gpu)))
+        _load_in_triton(empty_kernel.warmup(grid=(1,), **options(gpu)))
 
 
 def _load_in_triton(kernel: Any) -> None:
@@ -92,26 +53,13 @@ def _load_in_triton(kernel: Any) -> None:
         kernel.run  # noqa: B018
 
 
-def _filled(pointers: Any, tensors: Iterable[Any]) -> Any:
-    """Put the tensors in the places of a launch's pointers that are present."""
-    tensors = iter(tensors)
-    items = tuple(next(tensors) if present else None for present in pointers)
-    return items if type(pointers) is tuple else type(pointers)(*items)
-
-
 def _slots(launch: Launch) -> tuple[int, ...]:
     return tuple(pointer.slot for pointer in launch.pointers if pointer)
 
 
-def compile_plan(plan: Plan, gpu: bool = True) -> list[Any]:
-    kernels, scalars = [], [0.0] * len(plan.scalars)
-    for config, grid, sizes, *_, likes in plan.launches:
-        start, pointers = time.perf_counter(), _filled(likes, map(_MockTensor, filter(None, likes)))
-        kernels.append(kernel := run_kernel(config, grid, sizes, pointers, scalars, gpu, True))
-        if kernel is not None and kernel.hash not in _compiled:
-            _compiled.add(kernel.hash)
-            log.info("compiled %s in %.2f s", kernel_name(config), time.perf_counter() - start)
-    return kernels
+def compile_launches(launches: Sequence[Launch], device: torch.device) -> list[Any]:
+    with _compiling, made_current(device), _progress.waiting("compiling kernels"):
+        return [compile_launch(launch, device.type == "cuda") for launch in launches]
 
 
 def hardware_here(device: torch.device) -> Hardware:
@@ -130,7 +78,7 @@ def _max_cluster(device: torch.device, context: int) -> int:
     The probe takes a whole multiprocessor's shared memory, so any other kernel fits where it does.
     """
     try:
-        kernel = cluster_probe.warmup(grid=(1,), **_options(gpu=True))
+        kernel = cluster_probe.warmup(grid=(1,), **options(gpu=True))
     except PTXASError as error:
         log.info("clusters are not in use, because ptxas is too old: %s", error)
         return 1
@@ -150,8 +98,8 @@ def _in_context(device: torch.device) -> Iterator[None]:
 
 def launcher_for(plan: Plan, device: torch.device) -> "DirectLauncher | OrdinaryLauncher":
     """Load every kernel before any runs, so that a failure leaves no buffer half updated."""
+    kernels = compile_launches(plan.launches, device)
     with _compiling, made_current(device):
-        kernels = compile_plan(plan, device.type == "cuda")
         if launches_directly(device):
             with _in_context(device):
                 functions = [
@@ -278,7 +226,7 @@ class OrdinaryLauncher:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.device = device
         self.launches = tuple(
-            (_number(each.config, _filled(each.pointers, itertools.repeat(True))), each.grid,
+            (_number(each.config, filled(each.pointers, itertools.repeat(True))), each.grid,
              tuple(each.sizes), _slots(each))
             for each in plan.launches
         )  # fmt: skip
@@ -307,4 +255,4 @@ def launch_ordinarily(launches: Any, values: Sequence[Any], scalars: Sequence[fl
             (config, present), tensors = _numbered[number], [values[slot] for slot in slots]
             # Triton calls methods that a subclass may have replaced.
             plain = [t if type(t) is Tensor else Tensor.as_subclass(t, Tensor) for t in tensors]
-            run_kernel(config, grid, sizes, _filled(present, plain), scalars, plain[0].is_cuda)
+            run_kernel(config, grid, sizes, filled(present, plain), scalars, plain[0].is_cuda)

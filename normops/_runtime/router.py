@@ -1,5 +1,6 @@
 """The kernels that normops registers. Each replays a plan, or hands the call to the one below."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from .. import _compat, _report, _stats
 from .._planner import layout
 from .._planner.spec import Spec
-from . import cache, gate, support
+from . import ahead, cache, gate, support
 from .executor import CompiledPlan
 from .native import native
 from .validation import REASONS, Declined
@@ -101,7 +102,12 @@ class Override:
         if reason := support.obstacle(device):
             support.warn_once(reason)
             return Declined("triton")
-        return CompiledPlan(spec, device, len(described), cache.choice)
+        start = time.perf_counter()
+        compiled = CompiledPlan(spec, device, len(described), cache.choice)
+        is_cold = time.perf_counter() - start > ahead.COLD
+        if is_cold and torch.is_grad_enabled() and ahead.can_help(device) and not cache.choice:
+            ahead.start_backward(spec, device)
+        return compiled
 
     def _plan_for_native(self, args: Sequence[Any], records: bool) -> dict[str, Any] | None:
         with _compat.no_torch_function():

@@ -80,7 +80,9 @@ def with_form(spec, form):
 def kernels(case, backward, hardware, form="silu"):
     spec = with_form(case.spec(backward), form)
     made = plan(spec, hardware, 16)
-    for launch, kernel in zip(made.launches, launcher.compile_plan(made), strict=True):
+    for launch, kernel in zip(
+        made.launches, map(launcher.compile_launch, made.launches), strict=True
+    ):
         yield launch, kernel, launcher.parameter_types(made, launch)
 
 
@@ -93,12 +95,14 @@ def check_gathers(hardware):
         (LAST, FIRST, [norm]),
     ]:
         made = planned((2, 96, 4, 64, 64), source, target, *calls, hardware=hardware)
-        for launch, kernel in zip(made.launches, launcher.compile_plan(made), strict=True):
+        for launch, kernel in zip(
+            made.launches, map(launcher.compile_launch, made.launches), strict=True
+        ):
             print(launch.config.launch.stage)
             if hardware.nvidia:
                 assert launcher.mismatch(kernel, launcher.parameter_types(made, launch)) is None
                 accesses = re.findall(r"\b(?:ld|st)\.global\S*", kernel.asm["ptx"])
-                assert accesses and all(".v4." in each for each in accesses), accesses
+                assert {".v4." in each for each in accesses} == {True}, accesses
 
 
 def check_parameters(kernel, types):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..._kernels import gather_arguments as kernel
 from ..._kernels.arguments import LaunchConfig
 from ..._kernels.gather_arguments import GatherConfig, reciprocal_word, word
-from ..launches import Launch, chained
+from ..launches import Launch, chained, with_launch
 from ..plan import Allocation, Plan
 from ..problem import Hardware
 from ..spec import ABSENT, ITEMSIZE, Signature
@@ -44,7 +44,10 @@ def plan(spec: Gather, hardware: Hardware) -> Plan:
     return Plan(
         schedule="gather",
         allocations=tuple(Allocation(*each[:3]) for each in spec.allocations),
-        launches=chained(launches, hardware),
+        # Each launch lets the next one start, so that a kernel is the same in any place.
+        launches=tuple(
+            with_launch(chained([each], hardware)[0], pdl_trigger=hardware.pdl) for each in launches
+        ),
         results=spec.results + (ABSENT,) * (MAX_OUTPUTS - len(spec.results)),
     )
 
@@ -102,7 +105,7 @@ def _whole_row(size: int) -> tuple[int, int]:
 
 def _part_of_row(size: int, most: int) -> tuple[int, int]:
     lanes = math.gcd(size, most)
-    if lanes >= MIN_LANES and size == 3 * lanes:
+    if MIN_LANES <= lanes <= WARP and size == 3 * lanes:
         return lanes, 3
     lanes = min(power_of_two(size), most)
     while lanes > WARP and not _pads_little(size, lanes):
