@@ -424,6 +424,14 @@ def _with_real_strides(op: Any, args: Any, kwargs: Any) -> Any:
     return (fake, *results[1:]) if isinstance(results, tuple) else fake
 
 
+def _group_norm(x: Tensor, *args: Any) -> Any:
+    """The fake op gives a batch of one another stride than the real op does."""
+    y, *statistics = torch.ops.aten.native_group_norm.default(x, *args)
+    keeps = GROUP_NORM_KEEPS_LAYOUT or not x.is_cuda
+    layout = torch._prims_common.suggest_memory_format(x) if keeps else torch.contiguous_format
+    return torch.empty_like(y, memory_format=layout), *statistics
+
+
 def _viewed(source: Tensor, shape: Any) -> Tensor:
     """View a fake tensor with the strides that a real view gives its dimensions of size 1."""
     fake = torch.ops.aten.view.default(source, shape)
@@ -444,7 +452,7 @@ def _order(tensor: Tensor) -> list[int]:
 
 
 _INFERS_A_FORMAT = re.compile(
-    r"aten::(cat|convolution|flip|pixel_\w+|_to_copy|native_layer_norm|\w+_pad\w+)$"
+    r"aten::(cat|convolution|flip|pixel_\w+|_to_copy|native_layer_norm|_fused_rms_norm|\w+_pad\w+)$"
 )
 
 
@@ -461,6 +469,8 @@ class watching_ops(TorchDispatchMode):
         draws = torch.Tag.nondeterministic_seeded in op.tags
         if op is torch.ops.aten.view.default:
             return _viewed(*args)
+        if op is torch.ops.aten.native_group_norm.default:
+            return _group_norm(*args)
         infers = torch.Tag.pointwise in op.tags or _INFERS_A_FORMAT.match(op.name())
         if infers and is_pure_op(op) and not draws:
             return _with_real_strides(op, args, kwargs or {})

@@ -31,12 +31,14 @@ log = logging.getLogger("normops")
 
 COLD = 0.2  # A kernel that takes more seconds than this was not in Triton's cache.
 MAX_HELPERS = 16
-# A helper leaves out the package's own `__init__`, which imports torch.
+# Importing torch would take a helper longer than its kernels do. So it leaves out our `__init__`,
+# and gives Triton the one name that it looks up in torch.
 HELPER = """
 import pickle, sys, types
 sys.path[:], package = pickle.load(sys.stdin.buffer)
 sys.modules["normops"] = types.ModuleType("normops")
 sys.modules["normops"].__path__ = [package]
+sys.modules["torch"] = types.SimpleNamespace(Tensor=type("Tensor", (), {}))
 from normops._runtime.compilation import fill_cache
 fill_cache(*pickle.load(sys.stdin.buffer))
 """
