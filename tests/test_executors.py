@@ -83,7 +83,12 @@ def test_a_repeated_call_runs_no_python(name, options):
         {"_fused/route.py", "_activations.py", "_compat.py"} if name == "functional" else set()
     )
     if not ON_GPU:  # the interpreter is Python
-        allowed |= {"_runtime/native.py", "_runtime/launcher.py", "_compat.py"}
+        allowed |= {
+            "_runtime/native.py",
+            "_runtime/launcher.py",
+            "_runtime/compilation.py",
+            "_compat.py",
+        }
         files = [file for file in files if not file.startswith("_kernels")]
     assert set(files) <= allowed
     ((forward, backward, fallbacks),) = usage().values()

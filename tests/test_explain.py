@@ -85,7 +85,7 @@ def test_it_says_when_nothing_is_enabled():
 
 
 def test_logging(caplog, monkeypatch):
-    monkeypatch.setattr("normops._runtime.launcher._compiled", set())
+    monkeypatch.setattr("normops._runtime.compilation._compiled", set())
     cache.forget()
     with caplog.at_level(logging.DEBUG, "normops"), enabled():
         for _ in range(2):

@@ -86,14 +86,16 @@ def prepare(step: Step) -> tuple[nn.Module, torch.Tensor]:
 
 
 def variant(mode: str, model: nn.Module) -> tuple[Scope, Any]:
-    if mode in BACKENDS:
-        return contextlib.nullcontext, torch.compile(model, backend=BACKENDS[mode], dynamic=False)
-    if mode in ("fuse", "fused"):
-        # Modules of its own around the same tensors, which the optimizer holds.
+    if mode in ("fuse", "fused", *BACKENDS):
+        # The copy has modules of its own around the same tensors, which the optimizer holds.
         shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
         model = copy.deepcopy(model, shared)
-        # Users fuse a VAE itself, and then call its `decode`.
-        normops.fuse(getattr(model, "vae", model), keep_dtype=mode == "fused")
+        # Users fuse a VAE itself, or compile its decoder, and then call its `decode`.
+        vae: Any = getattr(model, "vae", None)
+        if mode in BACKENDS:
+            (vae.decoder if vae else model).compile(backend=BACKENDS[mode], dynamic=False)
+        else:
+            normops.fuse(vae or model, keep_dtype=mode == "fused")
         return contextlib.nullcontext, model
     options = mode == "options"
     scope = functools.partial(normops.enabled, keep_layout=options, keep_dtype=options)

@@ -16,6 +16,7 @@ from . import edits, strides
 from .effects import Effects, value
 from .patterns import Table, read
 
+ALIGNED_CHANNELS = 8  # Tensor cores take multiples of this.
 # This gives the input and the amounts, if the padding is zeros.
 ZERO_PADS: Table = {
     F.pad: lambda input, pad, mode="constant", value=None: (
@@ -126,6 +127,26 @@ def _fold(
         weight.meta["example_value"] = kept
     conv.args, conv.kwargs = (x, weight, bias, stride, tuple(even), dilation, groups), {}
     conv.graph.erase_node(padded)
+    if (
+        rank == 3
+        and strides.are_equal([shape[-3], value(weight).shape[2], even[0]], [1, 1, 0])
+        and strides.format_of(value(conv)) == torch.contiguous_format
+    ):
+        _drop_depth(conv, steps[1:], gaps[1:])
+
+
+def _drop_depth(conv: Node, stride: Any, dilation: Any) -> None:
+    """On one frame with one tap, cuDNN has only a slow 3D kernel for odd numbers of channels."""
+    x, weight, bias, _, padding, _, groups = conv.args
+    if all(type(size) is int and size % ALIGNED_CHANNELS == 0 for size in value(weight).shape[:2]):
+        return
+    planes = [edits.insert(conv, each, "select", each, -3, 0) for each in (x, weight)]  # type: ignore[arg-type]
+    flat = edits.insert(
+        conv, conv, torch.conv2d, *planes, bias, stride, padding[1:], dilation, groups
+    )  # type: ignore[index]
+    for node in (*planes, flat):
+        node.meta["example_value"] = value(node).detach().select(-3, 0)
+    edits.replace(conv, edits.insert(conv, conv, "unsqueeze", flat, -3))
 
 
 def _per_axis(argument: Any, rank: int) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
@@ -14,6 +14,7 @@ from .._planner.gather.passes import Gather
 from .._planner.spec import Scalar
 from .._runtime import ahead, signature, support
 from .._runtime.validation import Declined
+from .effects import may_switch_state, value
 
 log = logging.getLogger("normops")
 
@@ -27,23 +28,32 @@ def compile_ahead(forward: Callable[..., Any], inputs: list[Any]) -> None:
             ahead.compile_all(specs, device)
 
 
+def compile_for_inductor(module: fx.GraphModule) -> None:
+    """Inductor calls our ops one by one, and mostly keeps the layouts that the graph gives them."""
+    inputs = [value(node) for node in module.graph.find_nodes(op="placeholder")]
+    if not any(map(may_switch_state, module.graph.nodes)):
+        compile_ahead(lambda fakes, _: module.forward(*fakes), inputs)
+
+
 def specs_of(forward: Callable[..., Any], inputs: list[Any]) -> list[tuple[torch.device, Any]]:
+    preview = _Preview()
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)  # type: ignore[arg-type, return-value]
     with torch.set_grad_enabled(torch.is_grad_enabled()), hooks, _compat.fake_mode():
-        fakes = list(map(_stand_in, inputs))
-        with _Preview() as preview:
-            try:
-                forward(fakes, [])
-            except Exception:  # The real run will raise this too, or else needs no help here.
-                log.debug("a preview ended early", exc_info=True)
+        try:
+            with preview:
+                forward(list(map(_stand_in, inputs)), [])
+        except Exception:  # The real run will raise this too, or else needs no help here.
+            log.debug("a preview ended early", exc_info=True)
     return preview.specs
 
 
 def _stand_in(real: Any) -> Any:
     """The functions among a graph's inputs are those that change Python objects."""
     if isinstance(real, Tensor):
-        return _fake(signature.describe(real), real.device, real.requires_grad)
-    return (lambda *_: None) if callable(real) else real
+        like = signature.describe(real)
+        shape, strides = (tuple(map(_compat.hint, each)) for each in like[:2])
+        return _fake(like._replace(shape=shape, strides=strides), real.device, real.requires_grad)
+    return (lambda *_: None) if callable(real) else _compat.hint(real)
 
 
 def _fake(like: Any, device: torch.device, requires_grad: bool) -> Tensor:
@@ -84,7 +94,13 @@ class _Preview(TorchFunctionMode):
         return results if isinstance(spec, Gather) or results[1:] else results[0]
 
 
-def _describe(slot: int, value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return signature.describe(value)._replace(slot=slot)
-    return Scalar(slot) if type(value) is float else tuple(value) if type(value) is list else value
+def _describe(slot: int, argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return signature.describe(argument)._replace(slot=slot)
+    return (
+        Scalar(slot)
+        if type(argument) is float
+        else tuple(argument)
+        if type(argument) is list
+        else argument
+    )

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from .. import _compat, _report
 from .._fused import route
 from .._stats import OPS
-from . import arithmetic, cleanup, growth, padding, patterns, regions, upsampling
+from . import arithmetic, cleanup, growth, padding, patterns, preview, regions, upsampling
 from .effects import Effects, value
 from .growth import Options
 from .layouts import Layouts
@@ -49,6 +49,8 @@ def rewrite(
     if _report.active or gathers or any(n.target in patterns.NORMS for n in module.graph.nodes):
         changes, rows = _rewrite(module, check, serves, Options(gathers=gathers))
         replaced += changes
+        if gathers and changes:
+            preview.compile_for_inductor(module)
         _report.add(rows)
     return replaced
 

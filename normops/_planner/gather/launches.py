@@ -23,6 +23,7 @@ VECTORS_PER_THREAD, MAX_WARPS = 4, 8
 MAX_LANES = 256  # One warp holds such a row, and sums it without a barrier.
 MIN_LANES, MAX_BLOCKS = 16, 8
 TRANSPOSED_BYTES = 128  # A tile that transposes has a cache line in each direction, if it can.
+FEW_VECTORS = 3  # The packed statistics of one sample are three.
 PADDING = 1 / 8  # the share of a tile that may lie past an axis's end
 TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
@@ -57,8 +58,8 @@ def _tensor_of(term: Term) -> Any:
 
 
 def _is_large(term: Term) -> bool:
-    """A vector stays in the cache, so the order in which it is read does not matter."""
-    return term.op != "norm" and sum(size > 1 for size in _tensor_of(term).shape) > 1
+    """Vectors and statistics stay in the cache, so the order of their reads does not matter."""
+    return term.op != "norm" and math.prod(sorted(_tensor_of(term).shape)[:-1]) > FEW_VECTORS
 
 
 def _fastest(axes: list[Axis], access: int) -> Axis:
@@ -79,6 +80,8 @@ def _tiling(each: Pass) -> Tiling:
 
     itemsize = ITEMSIZE[_tensor_of(each.term).dtype]
     values, line = TILE_BYTES // itemsize, TRANSPOSED_BYTES // itemsize
+    if not across and _shuffles(terms, along):
+        values //= 2
     most_rows = power_of_two(across.size if across else math.prod(a.size for a in others))
     most_lanes = max(line if across else MAX_LANES, values // most_rows)
     lanes, blocks = _whole_row(along.size) if norms else _part_of_row(along.size, most_lanes)
@@ -90,6 +93,12 @@ def _tiling(each: Pass) -> Tiling:
     totals = itertools.accumulate((axis.size for axis in others), lambda a, b: a * b)
     fits = [_pads_little(total, rows) or bool(across) for total in totals][:-1]
     return Tiling([along, *others], [*fits, True].index(True) + 1, rows, lanes, blocks)
+
+
+def _shuffles(terms: list[Term], lanes: Axis) -> bool:
+    """Return whether a large input is read value by value, which takes a register for each."""
+    lines = (line for term, line in zip(terms, lanes.lines, strict=True) if _is_large(term))
+    return any(line.mean_step not in (0, 1) for line in lines)
 
 
 def _pads_little(size: int, tile: int) -> bool:
@@ -127,7 +136,9 @@ def _launch(each: Pass, name: str, hardware: Hardware) -> Launch:
         dtypes[term.op].add(_tensor_of(term).dtype)
     itemsize = max(ITEMSIZE[dtype] for dtype in dtypes["keep"])
     vectors = tiling.rows * tiling.lanes * tiling.blocks * itemsize // VECTOR_BYTES
-    warps = power_of_two(max(vectors // (WARP * VECTORS_PER_THREAD), 1) + 1) // 2
+    # A tile that is small for its registers' sake still gets four warps.
+    wanted = max(vectors // (WARP * VECTORS_PER_THREAD), min(vectors // (2 * WARP), 4), 1)
+    warps = power_of_two(wanted + 1) // 2
     config = GatherConfig(
         steps, axes, tiling.row_axes, tiling.rows, tiling.lanes, tiling.blocks,
         masks_lanes=tiling.axes[0].size % (tiling.lanes * tiling.blocks) != 0,
