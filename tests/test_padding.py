@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import random
 
 import pytest
@@ -50,7 +51,7 @@ def ran(stock, *inputs, grad=False):
     with torch.set_grad_enabled(grad), torch.profiler.profile(record_shapes=True) as profile:
         ours(inputs[-1])
     (conv,) = (event for event in profile.events() if event.name == "aten::convolution")
-    return conv.input_shapes[0][2:] != list(inputs[-1].shape[2:]), conv.input_shapes[1]
+    return math.prod(conv.input_shapes[0]) != inputs[-1].numel(), conv.input_shapes[1]
 
 
 def causal(**options):
@@ -61,9 +62,9 @@ def video(frames, side=3):
     return randn(2, 2, frames, side, 4, dtype=F64)
 
 
-@pytest.mark.parametrize("layout", ["first", "last"])
-def test_frames_of_zeros_are_not_convolved(layout):
-    assert ran(causal(), arrange(video(1), layout)) == (False, [3, 2, 1, 3, 3])
+@pytest.mark.parametrize(("layout", "taps"), [("first", [3, 3]), ("last", [1, 3, 3])])
+def test_frames_of_zeros_are_not_convolved(layout, taps):
+    assert ran(causal(), arrange(video(1), layout)) == (False, [3, 2, *taps])
 
 
 def test_one_trace_serves_other_sizes():
