@@ -5,6 +5,7 @@ import functools
 import operator
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ any_requires_grad = _C._any_requires_grad
 
 # These have no public form.
 no_torch_function = _C.DisableTorchFunction
+no_subclass_hooks = _C.DisableTorchFunctionSubclass
 no_dispatch_modes = _disable_current_modes
 below_autograd = _C._AutoDispatchBelowAutograd
 privateuse1_name = _C._get_privateuse1_backend_name
@@ -238,6 +240,13 @@ def before_inductor(prepare: Callable[[Any], None]) -> Iterator[None]:
         # If another library has wrapped ours since, removing ours would remove theirs too.
         if backend.__call__ is prepare_and_compile:
             backend.__call__ = compile_graph
+
+
+def layer_of(node: Any) -> str:
+    """Return the path of the module that made a node, in Dynamo's graph or in our tracer's."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()] or [""]
+    plain = re.sub(r"(\._modules)?\['?([^]']+)'?\]", r".\2", paths[-1])
+    return node.meta.get("layer") or (plain.partition(".")[2].removeprefix("self").lstrip("."))
 
 
 def undo_inlining(graph: Any) -> None:
@@ -490,10 +499,33 @@ def call_override(module: Any) -> Any:
     return vars(module).get("_compiled_call_impl")
 
 
-def override_call(module: Any, function: Any) -> None:
-    ignored = getattr(module, "__jit_ignored_attributes__", [])  # TorchScript fails on a Fuser.
-    vars(module)["__jit_ignored_attributes__"] = sorted({*ignored, "_compiled_call_impl"})
-    vars(module)["_compiled_call_impl"] = function
+IGNORED = "__jit_ignored_attributes__"
+
+
+def override_call(module: Any, function: Any, kind: Any) -> None:
+    """TorchScript fails on an override that it is not told to ignore, in a list of this kind."""
+    ignored = vars(module)[IGNORED] = kind(sorted({*getattr(module, IGNORED, []), CALL_OVERRIDE}))
+    ignored.owner = vars(module)[CALL_OVERRIDE] = function
+
+
+def restore_call(module: Any) -> None:
+    del vars(module)[CALL_OVERRIDE]
+    others = [name for name in vars(module).pop(IGNORED, []) if name != CALL_OVERRIDE]
+    if others != sorted(getattr(module, IGNORED, [])):
+        vars(module)[IGNORED] = others
+
+
+def running_modules() -> list[Any]:
+    """Return the modules that this thread is inside, innermost first.
+
+    A global hook could tell too, but models and `fuse` itself behave differently under one.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is MODULE_CALL.__code__]
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def calling_module() -> Any:

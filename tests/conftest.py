@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import normops
+from normops._aten import switch
 from normops._runtime.native import native
 from tools import interpreter
 
@@ -49,7 +50,7 @@ def clean_slate():
     torch.manual_seed(0)
     normops.reset_stats()
     yield
-    normops.disable()
+    switch.reset()
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from .common import DEVICE, ON_GPU, ROOT, usage
+from .common import DEVICE, ON_GPU, ROOT, import_monai, usage
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
@@ -16,13 +16,29 @@ EXAMPLES = {
 }
 
 
+def small_pipeline(name, **options):
+    import diffusers
+
+    unet = diffusers.UNet2DModel(
+        4, block_out_channels=(4,), down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"],
+        layers_per_block=1, norm_num_groups=2, attention_head_dim=4,
+    )  # fmt: skip
+    return diffusers.DDPMPipeline(unet.to(options["torch_dtype"]), diffusers.DDPMScheduler())
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name):
+def test_example(name, monkeypatch):
     import normops
 
     code = EXAMPLES[name].replace('"cuda"', f'"{DEVICE}"')
     if "diffusers" in code and not importlib.util.find_spec("diffusers"):
         pytest.skip("needs diffusers")
+    if "from_pretrained" in code:
+        monkeypatch.setattr("diffusers.DiffusionPipeline.from_pretrained", small_pipeline)
+    if "monai" in code:
+        import_monai()
+    if not ON_GPU:  # The interpreter is slow.
+        code = code.replace("96, 96, 96", "4, 4, 4").replace("(16, 32, 64), (2, 2)", "(2, 4), (2,)")
     if "normops" not in torch.compiler.list_backends():  # the package is not installed
         from normops.compiler import backend
 

@@ -1,12 +1,17 @@
 import logging
+import re
+import sys
+import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
+from torch import nn
 
 import normops
-from normops import _compat, _report
+from normops import _compat, _progress, _report
+from normops._graph.rewrite import rewrite
 from normops._runtime import cache
 from tools.memory import arrange
 
@@ -32,15 +37,19 @@ def test_rows_and_advice():
     assert_expected_inline(
         neutral(report),
         """\
-op             direction  shape         dtype    layout          calls  copies  what ran
-instance_norm  forward    (2, 4, 3, 8)  float32  channels last   3      3       short_sets, ...
-instance_norm  backward   (2, 4, 3, 8)  float32  channels first  3      0       single, ...
-batch_norm     forward    (2, 4, 3, 8)  float32  channels last   1      0       single with relu, ...
-group_norm     forward    (0, 4, 3)     float32  channels first  1      0       stock: the input is empty
-instance_norm  forward    (1, 2, 4)     float32  channels first  1      0       the direct path lapsed: an input has a forward-mode tangent
-batch_norm     forward    (1, 2, 4)     float32  channels first  1      0       single, ...
+0 of 5 norms were fused; 4 ran our kernels alone; 1 stayed with PyTorch.
+The change that would help most: enable(keep_layout=True) would spare 3 copies between layouts.
 
-enable(keep_layout=True) would spare 3 copies between layouts.""",
+stock: the input is empty
+    in group_norm
+
+op             direction  shape         dtype    layout          calls  copies  layers  what ran
+instance_norm  forward    (2, 4, 3, 8)  float32  channels last   3      3               short_sets, ...
+instance_norm  backward   (2, 4, 3, 8)  float32  channels first  3      0               single, ...
+batch_norm     forward    (2, 4, 3, 8)  float32  channels last   1      0               single with relu, ...
+group_norm     forward    (0, 4, 3)     float32  channels first  1      0               stock: the input is empty
+instance_norm  forward    (1, 2, 4)     float32  channels first  1      0               the direct path lapsed: an input has a forward-mode tangent
+batch_norm     forward    (1, 2, 4)     float32  channels first  1      0               single, ...""",
     )
 
 
@@ -82,6 +91,68 @@ def test_it_says_when_nothing_is_enabled():
         layer("batch")(randn(2, 4, 2, 2))
     assert "No norm reached normops" in str(report)
     assert "enable() is not in effect" in str(report)
+
+
+def test_layers_causes_and_the_best_change():
+    class Block(nn.Sequential):
+        def forward(self, x):
+            print(end="")
+            return super().forward(x)
+
+    blocks = [kind(layer("group"), nn.SiLU()) for kind in (Block, Block, Block, nn.Sequential)]
+    model = nn.ModuleDict({"body": nn.Sequential(*blocks)})
+    with enabled(ops=[]), normops.explain() as report:
+        normops.fuse(model).body(randn(2, 4, 3, 8))
+    assert_expected_inline(
+        re.sub(r"\S*test_explain.py:\d+", "here)", neutral(report)),
+        """\
+4 of 4 norms were fused.
+The change that would help most: remove what stops body, body.0 and 2 more: it calls print here)).
+
+runs its own code: it calls print here))
+    in body, body.0 and 2 more
+
+op          direction  shape         dtype    layout          calls  copies  layers                         what ran
+group_norm  fuse       (2, 4, 3, 8)  float32  channels first  3      0       body.0.0, body.1.0 and 1 more  fused: norm
+group_norm  forward    (2, 4, 3, 8)  float32  channels first  3      0                                      short_sets, ...
+group_norm  fuse       (2, 4, 3, 8)  float32  channels first  1      0       body.3.0                       fused: norm + silu
+group_norm  forward    (2, 4, 3, 8)  float32  channels first  1      0                                      short_sets with silu, ...""",
+    )
+
+
+def test_enable_alone_names_layers_and_advises_fuse():
+    model = nn.Sequential(nn.Identity(), nn.Sequential(layer("group"), layer("batch")))
+    with enabled(), normops.explain() as report:
+        model(randn(2, 4, 3, 8))
+    assert [list(layers) for layers in report.layers.values()] == [["1.0"], ["1.1"]]
+    assert "would help most: fuse(model)" in str(report)
+
+
+def test_compiled_norms_have_their_paths():
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Sequential(nn.Identity(), layer("group")))
+    with enabled(), normops.explain() as report:
+        torch.compile(model, backend=lambda graph, _: (rewrite(graph), graph)[1])(randn(2, 4, 3))
+    assert any(path.endswith("0.1") for path in next(iter(report.layers.values())))
+
+
+@pytest.mark.parametrize("prepare", [normops.fuse, lambda model: model])
+def test_it_says_when_a_model_has_nothing_to_gain(prepare):
+    model = prepare(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)).to(DEVICE))
+    with enabled(), normops.explain() as report:
+        model(randn(2, 4))
+    assert "This model has nothing to gain" in str(report)
+
+
+def test_a_long_wait_is_announced_once_and_only_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(_progress, "_said", set())
+    monkeypatch.setattr(_progress, "PATIENCE", 0)
+    for is_terminal in (False, True, True):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda answer=is_terminal: answer)
+        with _progress.waiting("compiling kernels"):
+            for timer in (t for t in threading.enumerate() if isinstance(t, threading.Timer)):
+                timer.join()
+    assert capsys.readouterr().err.count("normops is compiling kernels") == 1
 
 
 def test_logging(caplog, monkeypatch):

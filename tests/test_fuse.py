@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import normops
-from normops._graph import fuse as fusing
+from normops._graph import fuser as fusing
 from tools import programs
 from tools.memory import arrange
 
@@ -97,7 +97,9 @@ def test_in_place_and_twice():
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module, not function"):
+    with pytest.raises(
+        TypeError, match=r"takes a torch\.nn\.Module or an object that holds one, not function"
+    ):
         normops.fuse(lambda x: x)
     with pytest.raises(TypeError, match="keep_dtype must be True or False"):
         normops.fuse(Net(), keep_dtype="yes")
@@ -204,14 +206,14 @@ def saved_and_loaded(model):
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), saved_and_loaded]
 )
-def test_copies_are_stock_models_of_their_own(duplicate):
+def test_a_deep_copy_is_fused_and_a_pickle_is_stock(duplicate):
     stock, ours = pair()
     agree(stock, ours)
     other = duplicate(ours)
     for parameter in ours.parameters():
         parameter.detach().zero_()
     agree(stock, other)
-    assert forward_calls() == 2
+    assert forward_calls() == (4 if duplicate is copy.deepcopy else 2)
 
 
 def test_a_replica_runs_its_own_parameters():
@@ -375,9 +377,9 @@ def test_many_resolutions_take_few_traces():
 
 def test_the_limit_on_traces_warns(monkeypatch):
     monkeypatch.setattr(fusing, "MAX_TRACES", 2)
-    stock, ours = pair(lambda m, x: m.first(x) * m.gain)
+    stock, ours = pair(lambda m, x: m.first(x) * len(m.gain))
     with pytest.warns(UserWarning, match="traced 2 times") as caught:  # noqa: PT031
-        for gain in (0.5, 1.5, 2.5, 3.5):
+        for gain in ("a", "ab", "abc", "abcd"):
             stock.gain = ours.gain = gain
             agree(stock, ours)
     assert (len(caught), forward_calls()) == (1, 4)

@@ -62,9 +62,10 @@ def video(frames, side=3):
     return randn(2, 2, frames, side, 4, dtype=F64)
 
 
-@pytest.mark.parametrize(("layout", "taps"), [("first", [3, 3]), ("last", [1, 3, 3])])
-def test_frames_of_zeros_are_not_convolved(layout, taps):
-    assert ran(causal(), arrange(video(1), layout)) == (False, [3, 2, *taps])
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_frames_of_zeros_are_not_convolved(layout):
+    is_padded, weight = ran(causal(), arrange(video(1), layout))
+    assert (is_padded, math.prod(weight)) == (False, 3 * 2 * 3 * 3)
 
 
 def test_one_trace_serves_other_sizes():

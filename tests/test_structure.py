@@ -16,8 +16,8 @@ from .common import ROOT
 
 # Each may import only those before it.
 LAYERS = [
-    "_version", "_compat", "_operands", "_activations", "_stats", "_report", "_progress", "_kernels", "_planner", "_runtime",
-    "_fused", "functional", "_trace", "_graph", "_aten", "_explain", "nn", "compiler", "__init__", "__main__",
+    "_version", "_compat", "_operands", "_activations", "_stats", "_summary", "_report", "_progress", "_kernels", "_planner", "_runtime",
+    "_fused", "functional", "_trace", "_graph", "_aten", "_explain", "_compare", "nn", "compiler", "__init__", "_check", "__main__",
 ]  # fmt: skip
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path

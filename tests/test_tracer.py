@@ -423,11 +423,11 @@ def test_the_eager_branch_is_taken_in_every_thread(monkeypatch):
     def look():
         seen.append((torch.compiler.is_compiling(), torch.rand(1).item(), random.random()))
 
-    def meanwhile(*args):
+    def meanwhile(*args, **kwargs):
         thread = threading.Thread(target=look)
         thread.start()
         thread.join()
-        return rewrite(*args)
+        return rewrite(*args, **kwargs)
 
     monkeypatch.setattr(trace, "rewrite_for_eager", meanwhile)
     asks = (

@@ -50,7 +50,7 @@ def results(
     x, dy = (t[name].reshape(samples, channels, -1) for name in ("x", "dy"))
     if trial.skip:  # The total is rounded to fp64, step by step.
         total = sum(tensors[name].detach() for name in ("x", "skip", "shift") if name in t) * factor
-        x = total.cpu().numpy().astype(np.longdouble).reshape(x.shape)  # type: ignore[attr-defined]
+        x = total.cpu().numpy().astype(np.longdouble).reshape(x.shape)  # type: ignore[union-attr]
     elif "shift" in t:
         x = x + t["shift"].reshape(-1, channels, 1)
 

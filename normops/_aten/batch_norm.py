@@ -95,19 +95,11 @@ def native_batch_norm(
 
 
 def _foreseen_backward(forward: Spec) -> Spec:
-    x, weight, bias, *running = forward.inputs[:5]
-    saved = [forward.outputs.mean._replace(slot=0, device=x.device)] * 2
+    x, weight, bias, mean, var = forward.inputs[:5]
+    saved = forward.outputs.mean._replace(slot=0, device=x.device)
     trains, wanted = forward.norm.source == "input", (True, bool(weight), bool(bias))
     return native_batch_norm_backward(
-        x,
-        x,
-        weight,
-        *running,
-        *saved,
-        trains,
-        Scalar(0),
-        wanted,
-        keep_layout=False,  # type: ignore[call-arg, arg-type]
+        x, x, weight, mean, var, saved, saved, trains, Scalar(0), wanted, keep_layout=False
     )
 
 

@@ -77,9 +77,8 @@ def native_group_norm(
 
 def _foreseen_backward(forward: Spec) -> Spec:
     x, weight, bias = forward.inputs[:3]
-    y, mean, rstd = (
-        getattr(forward.outputs, name)._replace(slot=0, device=x.device) for name in forward.returns
-    )  # type: ignore[arg-type]
+    outputs = forward.outputs.out, forward.outputs.mean, forward.outputs.rstd
+    y, mean, rstd = (each._replace(slot=0, device=x.device) for each in outputs)
     wanted = True, bool(weight), bool(bias)
     return native_group_norm_backward(
         y, y, mean, rstd, weight, *_extents(x), forward.norm.groups, wanted

@@ -47,8 +47,8 @@ def enable(
 
 
 def disable() -> None:
-    """Give the norms back to stock PyTorch."""
-    _switch_to(None)
+    """Give all norms back to stock PyTorch, those of fused models and `functional` too."""
+    _switch_to(None, is_off=True)
 
 
 def is_enabled() -> bool:
@@ -78,6 +78,11 @@ def disabled() -> "contextlib._GeneratorContextManager[None]":
     return _scope(None)
 
 
+def reset() -> None:
+    """Return to the state after import, in which only `fuse` and `functional` run the kernels."""
+    _switch_to(None)
+
+
 def refresh() -> None:
     """Register again, now that `explain()` has begun or ended."""
     with _lock:
@@ -87,12 +92,12 @@ def refresh() -> None:
 
 @contextlib.contextmanager
 def _scope(wanted: Settings | None) -> Iterator[None]:
-    outer = settings
-    _switch_to(wanted and _usable(wanted, 4))
+    outer = settings, route.is_off
+    _switch_to(wanted and _usable(wanted, 4), is_off=not wanted)
     try:
         yield
     finally:
-        _switch_to(outer)
+        _switch_to(*outer)
 
 
 def _usable(wanted: Settings, stacklevel: int) -> Settings | None:
@@ -108,7 +113,7 @@ def _usable(wanted: Settings, stacklevel: int) -> Settings | None:
     return wanted
 
 
-def _switch_to(wanted: Settings | None) -> None:
+def _switch_to(wanted: Settings | None, is_off: bool = False) -> None:
     with _lock:
         previous = settings
         if wanted != previous:
@@ -117,7 +122,8 @@ def _switch_to(wanted: Settings | None) -> None:
             except BaseException:
                 _register(previous)
                 raise
-        elif wanted and native.supports(wanted.device):
+        route.switch(is_off)
+        if wanted and native.supports(wanted.device):
             native.adopt()
 
 

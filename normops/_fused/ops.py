@@ -199,7 +199,16 @@ _OVERRIDES = [
     Override(schemas.backward.op, spec.backward, None, "backward", lapses="", redispatches=True),
 ]
 OVERRIDES = {override.op: override for override in _OVERRIDES}
-_registries = [Registry("normops", device) for device in ("cuda", "cpu", "privateuse1")]
-for _registry in _registries:
-    for _override in _OVERRIDES:
-        _registry.composite(_override)
+_registries: list[Registry] = []
+
+
+def register() -> None:
+    _registries.extend(Registry("normops", device) for device in ("cuda", "cpu", "privateuse1"))
+    for registry in _registries:
+        for override in _OVERRIDES:
+            registry.composite(override)
+
+
+def unregister() -> None:
+    while _registries:
+        _registries.pop().close()

@@ -14,19 +14,29 @@ from .._operands import NAMES, Saves, Tensors
 from .._planner import signs
 from .._planner.spec import Norm, source_of
 from .._runtime import support
-from . import ops as ops  # Importing it registers the kernels.
-from . import schemas, stock
+from . import ops, schemas, stock
 
-_VETOED = support.vetoed()
 _fused_norm, _GRAPH_OPERANDS = schemas.fused_norm.op, (None,) * (len(NAMES) - 6)
 _X, _SIGNS = int(Saves.X), int(Saves.X | Saves.SIGNS)
 
 enabled_device: str | None = None  # The switch keeps this up to date.
+is_off = True
+
+
+def switch(off: bool) -> None:
+    """While they are off, our ops run as stock ops, also in graphs that are compiled already."""
+    global is_off
+    if is_off != (off := off or support.vetoed()):
+        ops.unregister() if off else ops.register()
+        is_off = off
+
+
+switch(False)
 
 
 def serves(x: Tensor) -> bool:
     """Return whether the kernels run on x's device. CUDA needs no `enable()`."""
-    return not _VETOED if x.is_cuda else x.device.type == enabled_device
+    return not is_off if x.is_cuda else x.device.type == enabled_device
 
 
 def run(

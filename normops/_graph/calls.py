@@ -3,6 +3,7 @@
 Each entry of CALLS takes a node's arguments, and returns them for the recipe's op of a given name.
 """
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -74,6 +75,14 @@ def _activation(target: Any) -> Callable[..., Any]:
     return call
 
 
+def _cast(input: Any, *_: Any, **__: Any) -> Spelled:
+    return _call("cast", input)
+
+
+def _cat(tensors: Any, dim: Any = 0, *, name: str = "cat") -> Spelled:
+    return _call(name, tensors, dim)
+
+
 def _dropout(input: Any, *args: Any, **kwargs: Any) -> Any:
     return patterns.DROPOUTS[F.dropout](input, *args, **kwargs) and _call("cast", input)
 
@@ -95,7 +104,7 @@ _CASTS = "clone", "contiguous", "to", "float", "half", "bfloat16", "double", tor
 CALLS: Table = {
     **{target: _as(name) for name in _SAME_NAME for target in (name, getattr(torch, name, name))},
     **{function: _as(function.__name__) for function in NORM_STEPS},
-    **dict.fromkeys(_CASTS, lambda input, *_, **__: _call("cast", input)),
+    **dict.fromkeys(_CASTS, _cast),
     **dict.fromkeys(patterns.DROPOUTS, _dropout),
     **dict.fromkeys(patterns.ADDS, _arithmetic("add")),
     **dict.fromkeys(patterns.MULTIPLIES, _arithmetic("mul")),
@@ -103,9 +112,9 @@ CALLS: Table = {
     **dict.fromkeys([operator.sub, torch.sub, "sub", operator.isub, "sub_"], _arithmetic("sub")),
     **{target: _activation(target) for target in patterns.FUSED_ACTIVATIONS},
     **dict.fromkeys(
-        [torch.cat, torch.concat, torch.concatenate], lambda tensors, dim=0: _call("cat", tensors, dim)
+        [torch.cat, torch.concat, torch.concatenate], _cat
     ),
-    torch.stack: lambda tensors, dim=0: _call("stack", tensors, dim),
+    torch.stack: functools.partial(_cat, name="stack"),
     operator.getitem: _index,
     "view": _as("reshape"),
     F.pad: _as("pad"),

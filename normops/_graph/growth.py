@@ -55,9 +55,13 @@ def match(found: Match, effects: Effects, taken: set[Node], options: Options) ->
         raise Skipped(
             "the kernels do not take its arguments, or its sizes are known only at run time"
         )
+    frozen = [] if found.training else [found.tensors.running_mean, found.tensors.running_var]
     saved = [found.tensors.x, found.tensors.weight]
-    saved += [] if found.training else [found.tensors.running_mean, found.tensors.running_var]
-    if value(node).requires_grad and effects.is_written(saved, node):
+    if value(node).requires_grad and effects.is_written(saved + frozen, node):
+        # A norm by itself saves what stock saves, or a copy where stock does.
+        is_like_stocks = found.eager and not (found.spelling or effects.is_written(frozen, node))
+        if is_like_stocks and _has_known_strides(found):
+            return found
         raise Skipped("one of its tensors may be changed in place before backward")
 
     candidates = [found]
@@ -67,12 +71,17 @@ def match(found: Match, effects: Effects, taken: set[Node], options: Options) ->
         found = replace(found, gathered=True)
         is_summed = found.training and not found.norm.per_position
         return _with_prologue(found, effects, taken, options) if is_summed else found
-    # In other layouts, fake tensors do not always have the strides that real ones get.
     for each in reversed(candidates):
-        has_format = strides.format_of(value(node)) and strides.format_of(value(each.nodes[-1]))
-        if has_format and _keeps_order(each, effects):
+        if _has_known_strides(each) and _keeps_order(each, effects):
             return _with_prologue(each, effects, taken, options)
     raise Skipped("its result is neither contiguous nor channels last")
+
+
+def _has_known_strides(found: Match) -> bool:
+    """In other layouts than those two, a fake norm on the CPU may differ from the real one."""
+    ends = [value(found.nodes[0]), value(found.nodes[-1])]
+    is_right = found.eager and not found.permutation and (found.spelling or ends[0].is_cuda)
+    return all(strides.format_of(each) or (is_right and strides.order_of(each)) for each in ends)
 
 
 def _gains_from_a_gather(grown: Match, effects: Effects, taken: set[Node]) -> bool:

@@ -156,7 +156,7 @@ class Layouts:
             copy = edits.insert(conv, weight, "to", weight, dtype, memory_format=last)
             edits.set_argument(conv, 1, "weight", copy)
             return [copy]
-        x = (*conv.args, conv.kwargs.get("input"))[0]
+        x: Any = (*conv.args, conv.kwargs.get("input"))[0]
         for index, (name, source) in enumerate([("input", x), ("weight", weight)]):
             if not (source in deviating or strides.is_channels_last(value(source))):
                 edits.set_argument(conv, index, name, self._copy_for(conv, source))
@@ -173,16 +173,25 @@ class Layouts:
     def _restore(self, node: Node, users: list[Node]) -> None:
         stock, restored = value(node), None
         for user in users:
-            if user.meta.get("widens"):  # One copy does both.
+            if user.meta.get("widens") and strides.format_of(stock):  # One copy does both.
                 user.update_kwarg("memory_format", strides.format_of(stock))
                 continue
-            if restored is None and self._gathers(node) and (order := strides.order_of(stock)):
-                restored = edits.insert_copy(node.next, node, stock.dtype, order)
-            elif restored is None:
-                method = "clone" if strides.has_unit_size(stock) else "contiguous"
-                options = {"memory_format": strides.format_of(stock)}
-                restored = edits.insert(node.next, node, method, node, **options)
+            restored = restored or self._with_stocks_strides(node)
             user.replace_input_with(node, restored)
+
+    def _with_stocks_strides(self, node: Node) -> Node:
+        stock, place = value(node), node.next
+        order, layout = strides.order_of(stock), strides.format_of(stock)
+        if order and self._gathers(node):
+            return edits.insert_copy(place, node, stock.dtype, order)
+        if layout:
+            method = "clone" if strides.has_unit_size(stock) else "contiguous"
+            return edits.insert(place, node, method, node, memory_format=layout)
+        permuted = edits.insert(place, node, "permute", node, order)
+        dense = edits.insert(place, node, "contiguous", permuted)
+        return edits.insert(
+            place, node, "permute", dense, tuple(map(order.index, range(len(order))))
+        )
 
 
 def _is_ours(node: Node) -> bool:
@@ -215,8 +224,9 @@ def _channels_last(rank: int) -> tuple[int, ...]:
 
 def _write_channels_last(result: Node) -> None:
     """The gather also makes the cast that autocast would make for every consumer."""
-    node, place = op_of(result), result.args[1]
-    steps: Any = recipe.parse(node.args[2])
+    node: Any = op_of(result)
+    place: Any = result.args[1]
+    steps = recipe.parse(node.args[2])
     calls, outputs = list(steps.calls), list(steps.outputs)
     number = outputs[place].value
     if dtype := rounds_to(result):

@@ -135,7 +135,7 @@ def _fold(
         _drop_depth(conv, steps[1:], gaps[1:])
 
 
-def _drop_depth(conv: Node, stride: Any, dilation: Any) -> None:
+def _drop_depth(conv: Any, stride: Any, dilation: Any) -> None:
     """On one frame with one tap, cuDNN has only a slow 3D kernel for odd numbers of channels."""
     x, weight, bias, _, padding, _, groups = conv.args
     if all(type(size) is int and size % ALIGNED_CHANNELS == 0 for size in value(weight).shape[:2]):

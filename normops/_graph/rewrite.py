@@ -55,14 +55,16 @@ def rewrite(
     return replaced
 
 
-def rewrite_for_eager(module: GraphModule, keep_dtype: bool) -> tuple[list[Any], list[_report.Row]]:
+def rewrite_for_eager(
+    module: GraphModule, keep_dtype: bool, gathers: bool = True
+) -> tuple[list[Any], list[_report.Placed]]:
     """Return the matches and the gathers, and what `explain()` says of each norm."""
 
     def check(found: Match) -> None:
         if not route.serves(value(found.tensors.x)):
             raise Skipped("normops does not serve this device")
 
-    return _rewrite(module, check, route.serves, Options(True, keep_dtype, gathers=True))
+    return _rewrite(module, check, route.serves, Options(True, keep_dtype, gathers))
 
 
 def _is_inference(node: Node) -> bool:
@@ -75,7 +77,7 @@ def _rewrite(
     check: Callable[[Match], None],
     serves: Callable[[Tensor], bool],
     options: Options,
-) -> tuple[list[Any], list[_report.Row]]:
+) -> tuple[list[Any], list[_report.Placed]]:
     graph, eager = module.graph, options.eager
     _compat.undo_inlining(graph)
     transformed = any(_compat.is_transform(node.target) for node in graph.nodes)
@@ -85,10 +87,10 @@ def _rewrite(
         cleanup.drop_false_readers(graph)
         padding.fold_pads(graph, serves)
         upsampling.convolve_first(graph, serves)
-    effects, rows, taken = Effects(graph), [], set[Node]()
+    effects, rows, taken = Effects(graph), list[_report.Placed](), set[Node]()
     norms, matches = list(patterns.norms(effects)), list[Match]()
     # A compiler keeps these unless a gather takes them, but `explain()` lists them.
-    if gathers or _report.active:
+    if eager or gathers or _report.active:
         norms += arithmetic.norms(effects)
     norms.sort(key=lambda found: effects.position[found.nodes[0]])
     for found in norms:
@@ -106,7 +108,9 @@ def _rewrite(
             matches.append(found)
             taken.update(found.summing, found.inner, found.nodes)
             outcome = " + ".join(["fused: norm" if eager else "compiled as our norm", *found.parts])
-        rows.append(_report.row(found.name, "fuse" if eager else "compile", x, outcome))
+        row = _report.row(found.name, "fuse" if eager else "compile", x, outcome)
+        path = _compat.layer_of(found.nodes[0])
+        rows.append(_report.Placed(row, path, sum(each.path == path for each in rows)))
     substitute(matches, effects, options.keep_dtype)
     changes = matches + (regions.make_gathers(graph, eager, serves) if gathers else [])
     if changes:

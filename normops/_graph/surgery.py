@@ -86,7 +86,7 @@ def _needs_copy(found: Match, effects: Effects) -> set[str]:
         name
         for name, node in found.operands.items()
         if unsaved.get(name)
-        and effects.is_exposed(node)
+        and (effects.is_exposed(node) or effects.is_written([node], found.nodes[-1]))
         and (found.eager or not isinstance(value(node), torch.nn.Parameter))
     }
 

@@ -2,20 +2,40 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from .. import _compat, _report
 from .._trace.tracer import Tracer
-from .._trace.values import Refusal as Refusal
-from .._trace.values import is_same
+from .._trace.values import Refusal, is_same
 from . import preview
 from .effects import Effects
 from .rewrite import rewrite_for_eager
 
 log = logging.getLogger("normops")
+
+
+class Refused(NamedTuple):
+    """The guards cover what tracing had read when it gave up. While they hold, it would again."""
+
+    reason: str
+    guards: Any
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+def trace(module: nn.Module, args: Any, kwargs: Any, fuser: Any) -> "Trace | Refused":
+    tracer = Tracer(fuser.history, type(fuser))
+    try:
+        with _compat.no_subclass_hooks():
+            graph = tracer.trace(module, args, kwargs, unwrapped=fuser.unwrapped)
+            return Trace(tracer, graph, fuser.keep_dtype, type(module))
+    except Refusal as refusal:
+        log.debug("%s runs its own code", type(module), exc_info=True)
+        return Refused(str(refusal), tracer.guards.compile([]))
 
 
 class Trace:
@@ -24,11 +44,7 @@ class Trace:
     MISS = object()  # The trace does not fit the call.
     FAILED = object()  # The graph raised before it changed anything, and the code has a handler.
 
-    def __init__(
-        self, module: nn.Module, args: Any, kwargs: Any, history: dict[str, Any], fuser: Any
-    ) -> None:
-        tracer = Tracer(history, type(fuser))
-        graph = tracer.trace(module, args, kwargs)
+    def __init__(self, tracer: Tracer, graph: fx.GraphModule, keep_dtype: bool, kind: type) -> None:
         effects, recorder = Effects(graph.graph), tracer.recorder
         written = [name for name in recorder.tensors if effects.is_changed(recorder.inputs[name])]
         self.has_handler = bool(tracer.handler)
@@ -36,7 +52,7 @@ class Trace:
             raise Refusal("it has a try, and changes state or draws random numbers", tracer.handler)
         if written:
             self._guard_aliasing(tracer, written)
-        matches, self.rows = rewrite_for_eager(graph, fuser.keep_dtype)
+        matches, self.rows = rewrite_for_eager(graph, keep_dtype, gathers=not recorder.subclass)
         self.fuses = self.is_new = bool(matches)
         recorder.guard_tensors()
         tracer.guard_identities()
@@ -45,7 +61,7 @@ class Trace:
         graph.recompile()
         inputs = list(reversed(recorder.inputs))
         self.guards, self.forward = tracer.guards.compile(inputs), graph.forward
-        log.debug("traced %s:\n%s%s", type(module), tracer.guards.source(inputs), graph.code)
+        log.debug("traced %s:\n%s%s", kind, tracer.guards.source(inputs), graph.code)
         for node in graph.graph.nodes:
             node.meta.clear()
 
@@ -63,11 +79,17 @@ class Trace:
         """Return the call's result, or MISS, or FAILED."""
         if (inputs := self.guards(module, args, kwargs)) is None:
             return self.MISS
-        if _report.active:
-            _report.add(self.rows)
         if self.is_new:
             self.is_new = False
-            preview.compile_ahead(self.forward, inputs)
+            with _compat.no_subclass_hooks():
+                preview.compile_ahead(self.forward, inputs)
+        if _report.active:
+            _report.add(self.rows)
+            with _report.in_graph():
+                return self._run(inputs)
+        return self._run(inputs)
+
+    def _run(self, inputs: list[Any]) -> Any:
         grad_mode, counters = torch.is_grad_enabled(), list[Tensor]()
         try:
             return self.forward(inputs, counters)

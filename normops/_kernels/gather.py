@@ -47,7 +47,7 @@ def locate(words, cfg: tl.constexpr):
     outer, lane_tile = fast_divmod(tl.program_id(0), integer(words[1]), words[2])
     outer, row_tile = fast_divmod(outer, integer(words[3]), words[4])
     row = row_tile * cfg.rows + tl.arange(0, cfg.rows)
-    rest, coordinates = row, ()
+    rest, coordinates = row, ()  # type: Any, Any
     for axis in tl.static_range(1, len(cfg.axes)):
         if axis == cfg.row_axes or axis == len(cfg.axes) - 1:
             coordinate, rest = rest, outer
@@ -215,7 +215,7 @@ def run(index: tl.constexpr, values, ptr, words, tile, cfg: tl.constexpr):
     BLOCKS: tl.constexpr = cfg.blocks
     step: tl.constexpr = cfg.steps[index]
     option: tl.constexpr = step.option
-    result = ()
+    result = ()  # type: Any
     if step.op == "norm":
         result = normalize(values[step.first], option, cfg)
     else:
@@ -241,7 +241,7 @@ def _name(specialization: Any) -> str:
 def gather_kernel(ptr, words, cfg: tl.constexpr):
     tile = locate(words, cfg)
     wait_for_previous_launch(cfg)
-    values = ()
+    values = ()  # type: Any
     for index in tl.static_range(len(cfg.steps)):
         if cfg.steps[index].op == "store":
             run(index, values, ptr, words, tile, cfg)

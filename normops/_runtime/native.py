@@ -67,6 +67,7 @@ class Native:
             with self._lock:
                 registration = None if self._ops else _registered_at(op, key)
                 self._offers.append(_Offer(owner, op, key, route, registration))
+                self.pending = self.pending or not self.status  # The next call attaches it.
 
     def withdraw(self, owner: object) -> None:
         with self._lock:

@@ -141,7 +141,11 @@ class Override:
     def _record(self, args: Sequence[Any], outcome: str, *copies: Any) -> None:
         x = args[self.names.index("input" if "input" in self.names else "x")]
         x = args[0] if x is None else x
-        _report.record(self._norm_of(args), self.direction, x, outcome, *copies)
+        # After a lapse or a note of copies, the same norm comes here again.
+        is_norm = self.norm != "gather" and (
+            outcome in REASONS.values() or " launch from " in outcome
+        )
+        _report.record(self._norm_of(args), self.direction, x, outcome, *copies, is_norm=is_norm)
 
 
 def _has_stray_stride(x: Tensor) -> bool:

@@ -152,6 +152,8 @@ class Attributes(Heap, abc.ABC):
                 if fake is tensor.fake:
                     own = self.adopt(vars(real), self.guards.let("{}.__dict__", variable))
                     return self.item(own, name)
+            if tensor.kind is self.recorder.subclass:
+                raise Refusal(f"it reads {name} of {name_of(tensor)} that it computed")
         return found if found is MISSING else self._bind(found, name, tensor, tensor.kind)
 
     def setattr(self, value: Any, name: str, item: Any) -> None:

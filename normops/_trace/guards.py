@@ -59,7 +59,7 @@ class Guards:
     def source(self, results: list[str]) -> str:
         body = "\n  ".join([*self.lines, f"return [{', '.join(results)}]"])
         # An entry, a slot or a closure's variable may be gone.
-        handler = "except (LookupError, AttributeError, ValueError): return"
+        handler = "except (LookupError, AttributeError, ValueError, ArithmeticError): return"
         return f"def guards({', '.join(ARGUMENTS)}):\n try:\n  {body}\n {handler}"
 
     def compile(self, results: list[str]) -> Callable[..., list[Any] | None]:

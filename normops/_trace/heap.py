@@ -20,7 +20,17 @@ from .. import _compat
 from . import values
 from .guards import Guards
 from .recorder import Recorder, in_python
-from .values import DESCRIPTORS, MISSING, SYMBOLIC, Refusal, Traced, is_a, is_constant, name_of
+from .values import (
+    DESCRIPTORS,
+    MISSING,
+    SYMBOLIC,
+    Number,
+    Refusal,
+    Traced,
+    is_a,
+    is_constant,
+    name_of,
+)
 
 CONTAINERS = OrderedDict, dict, list, set
 # These are guarded by identity. They belong to the program, and not to one model.
@@ -28,11 +38,27 @@ PINNED = (
     type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, *DESCRIPTORS,
     types.GetSetDescriptorType, types.MemberDescriptorType, *_compat.OP_TYPES,
 )  # fmt: skip
+# A hook is too much Python to check. These are known to run each op as it is, and then to copy
+# their attributes from its first argument.
+METADATA_CARRIERS = {"monai.data.meta_tensor.MetaTensor"}
+HARMLESS_OVERRIDES = {
+    "__module__", "__doc__", "__dict__", "__weakref__", "__annotations__", "__firstlineno__",
+    "__static_attributes__", "__new__", "__init__", "__repr__", "__str__",
+}  # fmt: skip
 IMMUTABLE_TYPE = 1 << 8  # in a class's `__flags__`
 
 
 def container_type(value: Any) -> Any:
     return next((kind for kind in CONTAINERS if is_a(value, kind)), None)
+
+
+def only_carries_metadata(kind: type, hook: Any) -> bool:
+    """Return whether every op is known to compute on this subclass what it does on a Tensor."""
+    if f"{kind.__module__}.{kind.__qualname__}" in METADATA_CARRIERS:
+        return True
+    names = {name for base in kind.__mro__[: kind.__mro__.index(Tensor)] for name in vars(base)}
+    overrides = {name for name in names if hasattr(Tensor, name)} - HARMLESS_OVERRIDES
+    return not overrides and hook is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 
 
 def instance_dict(value: Any) -> dict[str, Any]:
@@ -93,6 +119,10 @@ class Heap:
         guards.require(f"type({variable}) is {guards.constant(kind)}")
         if kind is int:
             return self.recorder.symbol(variable, value)
+        if kind is float:
+            return Number(variable, value)
+        if issubclass(kind, Tensor) and kind not in (Tensor, torch.nn.Parameter):
+            self._check_subclass(kind)
         self._alive.append(value)
         if kind is types.MethodType:
             parts = [self._read(value, variable, name) for name in ("__func__", "__self__")]
@@ -103,13 +133,29 @@ class Heap:
         self._adopted[id(value)] = self._remember(seen, variable)
         return seen
 
+    def _check_subclass(self, kind: type) -> None:
+        """The graph runs on the subclass itself, which then sees our ops in place of stock's."""
+        hook = self.lookup(kind, "__torch_function__")
+        if self.recorder.subclass or not only_carries_metadata(
+            kind, getattr(hook, "__func__", hook)
+        ):
+            raise Refusal(f"it uses a {kind.__name__}, which is a tensor subclass")
+        self.recorder.subclass = kind
+
+    def fixed_number(self, value: Any) -> Any:
+        """Return a Number's value, and guard it. Return any other value as it is."""
+        if type(value) is not Number:
+            return value
+        self.guards.require_same(value.variable, value.value)
+        return value.value
+
     def _varies(self, value: Any, variable: str) -> bool:
-        """Return whether it is an integer, or a tuple of them, that differed in another trace."""
+        """Return whether it is a number, or a tuple of integers, that differed in another trace."""
         path = self.guards.paths.get(variable, variable)
         if type(value) in (tuple, torch.Size):
             indexed = [(f"{path}[{i}]", each) for i, each in enumerate(value) if type(each) is int]
             return bool(sum(self.recorder.varies(*each) for each in indexed))
-        return type(value) is int and self.recorder.varies(path, value)
+        return type(value) in (int, float) and self.recorder.varies(path, value)
 
     def _adopt_tuple(self, value: Any, variable: str) -> Any:
         kind = type(value)
@@ -261,7 +307,7 @@ class Heap:
     def export(self, value: Any) -> Any:
         """Return the graph's argument for a value that outlives the call."""
         kind = type(value)
-        if kind is Traced or kind in SYMBOLIC or is_constant(value):
+        if kind in (Traced, Number, *SYMBOLIC) or is_constant(value):
             return self.recorder.argument(value)
         if variable := self.variable(value):
             return self.recorder.input(variable)

@@ -108,6 +108,8 @@ def _setting(function: Any, tracer: Operators, /, *args: Any) -> Any:
 
 
 def _rounding(function: Any, symbolic: Any, tracer: Operators, /, *args: Any) -> Any:
+    if function is float and [*map(type, args)] == [values.Number]:
+        return args[0]
     if len(args) == 1 and type(args[0]) in SYMBOLIC:
         return symbolic(*args)
     return function(*tracer.plain(args))
@@ -249,8 +251,10 @@ def _set_grad_enabled(tracer: Operators, mode: bool) -> None:
 
 @stands_for(*_compat.HAS_TORCH_FUNCTION)
 def _has_torch_function(tracer: Operators, *args: Any) -> bool:
-    """A trace has no tensor subclasses, but another kind of object may have the hook."""
-    tracer.as_arguments(args)
+    """Another kind of object than a tensor may have the hook too."""
+    leaves = _compat.tree_leaves(tracer.as_arguments(args))
+    if any(type_of(each) is tracer.recorder.subclass for each in leaves):
+        return True
     return _setting(_compat.has_function_mode, tracer)
 
 

@@ -13,7 +13,17 @@ from .. import _compat
 from . import values
 from .attributes import Attributes
 from .heap import IMMUTABLE_TYPE, container_type
-from .values import DESCRIPTORS, MISSING, Refusal, Traced, is_a, is_constant, name_of, type_of
+from .values import (
+    DESCRIPTORS,
+    MISSING,
+    Number,
+    Refusal,
+    Traced,
+    is_a,
+    is_constant,
+    name_of,
+    type_of,
+)
 
 VIEWERS = "keys", "values", "items"
 VIEWS = tuple(type(getattr(d(), v)()) for d in (dict, OrderedDict) for v in VIEWERS)
@@ -23,6 +33,7 @@ UNIONS = type, types.UnionType, types.NoneType
 COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # SymPy may reorder float arithmetic. So only these stay symbolic, and only on integer operands.
 SYMBOLIC_OPERATORS = {"add", "sub", "mul", "floordiv", "mod", "truediv", "neg", "pos"}
+FLOAT_OPERATORS = {*COMPARISONS, "add", "sub", "mul", "truediv", "neg", "abs"}
 
 # These tables give the kind of each argument of a container's methods. "any" is not looked into.
 READS = {
@@ -50,6 +61,8 @@ class Operators(Attributes):
         kind = type(value)
         if is_constant(value):
             return value
+        if kind is Number:
+            return self.fixed_number(value)
         if kind in values.SYMBOLIC:
             return value if symbolic else values.SYMBOLIC[kind](value)
         if kind is slice:
@@ -94,7 +107,7 @@ class Operators(Attributes):
         """Return the argument of a tensor op."""
         kind = type(value)
         if (
-            kind is Traced
+            kind in (Traced, Number)
             or kind in values.SYMBOLIC
             or value in (bool, int, float) * (kind is type)
         ):
@@ -124,6 +137,8 @@ class Operators(Attributes):
     def truth(self, value: Any) -> bool:
         if type(value) is Traced:
             raise Refusal("it branches on a tensor's value")
+        if type(value) is Number:
+            return self._on_numbers("ne", value, 0)
         if type(value) in values.SYMBOLIC or is_constant(value):
             return bool(value)
         for name in ("__bool__", "__len__"):
@@ -182,6 +197,8 @@ class Operators(Attributes):
         function, kinds = getattr(operator, name), set(map(type, operands))
         if Traced in kinds:
             return self._on_tensors(name, operands, in_place)
+        if Number in kinds and kinds <= {Number, int, float} and name in FLOAT_OPERATORS:
+            return self._on_numbers(name, *operands)
         if name in COMPARISONS:
             return bool(function(*(self.plain(each, True, True) for each in operands)))
         if name == "or_" and all(issubclass(kind, UNIONS) for kind in kinds):
@@ -202,8 +219,19 @@ class Operators(Attributes):
         symbolic = name in SYMBOLIC_OPERATORS and kinds <= {int, float, torch.SymInt}
         return function(*(self.plain(each, symbolic) for each in operands))
 
+    def _on_numbers(self, name: str, *operands: Any) -> Any:
+        function, guards = getattr(operator, name), self.guards
+        names = [n.variable if type(n) is Number else guards.constant(n) for n in operands]
+        result = function(*(n.value if type(n) is Number else n for n in operands))
+        variable = guards.let(
+            f"{{}}({', '.join(['{}'] * len(names))})", guards.constant(function), *names
+        )
+        if name in COMPARISONS:
+            guards.require_same(variable, result)
+        return result if name in COMPARISONS else Number(variable, result)
+
     def _on_tensors(self, name: str, operands: Any, in_place: bool) -> Any:
-        if not all(is_a(each, (Traced, *values.NUMBERS)) for each in operands):
+        if not all(is_a(each, (Traced, Number, *values.NUMBERS)) for each in operands):
             if name in ("eq", "ne") and any(is_a(each, (str, types.NoneType)) for each in operands):
                 return name == "ne"
             raise Refusal(f"it applies {name} to a tensor and an object")

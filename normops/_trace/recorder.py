@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from .. import _compat
 from .guards import Guards
-from .values import LITERALS, SYMBOLIC, Refusal, Traced, is_a, is_same, rebuilt
+from .values import LITERALS, SYMBOLIC, Number, Refusal, Traced, is_a, is_same, rebuilt, type_of
 
 VARIES = object()  # in a history, a number that has had several values
 
@@ -36,6 +36,8 @@ class Recorder:
         self.tensors: dict[str, tuple[Tensor, Tensor]] = {}  # the real and the fake, by variable
         self.symbols: dict[str, str] = {}  # the expression for each
         self.draws = False  # whether an op draws random numbers
+        self.subclass: type | None = None  # At most one input may be of a subclass.
+        self.layer = ""  # the path of the module that is being traced
         self._end_of_inputs = self.graph.placeholder("unused")
 
     # Inputs
@@ -63,8 +65,6 @@ class Recorder:
         return symbol
 
     def tensor(self, real: Tensor, variable: str) -> Traced:
-        if type(real) not in (Tensor, torch.nn.Parameter):
-            raise Refusal(f"it uses a {type(real).__name__}, which is a tensor subclass")
         if not _compat.is_dense_backend(real):
             raise Refusal("it uses a sparse, nested, quantized or lazily negated tensor")
         path = self.guards.paths[variable]
@@ -97,6 +97,8 @@ class Recorder:
         """Return a tensor or a number as a node takes it."""
         if type(value) is Traced:
             return value.node
+        if type(value) is Number:
+            return self.input(value.variable)
         if type(value) in SYMBOLIC and (value := _compat.simplified(value)).__class__ in SYMBOLIC:
             return self.input(_compat.printed(value), value)
         return value if type(value) in LITERALS else self.input(self.guards.constant(value), value)
@@ -106,20 +108,29 @@ class Recorder:
     def node(self, target: Any, args: Any, kwargs: Any = None, result: Any = None) -> fx.Node:
         kind = "call_method" if isinstance(target, str) else "call_function"
         node = self.graph.create_node(kind, target, tuple(args), kwargs)
-        node.meta["example_value"] = result
+        node.meta |= {"example_value": result, "layer": self.layer}
         return node
 
     def op(self, target: Any, args: Any, kwargs: Any) -> Any:
         """Record a function, or the tensor method of this name. Its result must be tensors."""
         name = target if isinstance(target, str) else target.__name__
         function = getattr(Tensor, target) if isinstance(target, str) else target
-        fakes = fx.node.map_aggregate((args, kwargs), lambda a: a.fake if type(a) is Traced else a)
+        kinds = set[type]()
+
+        def example(argument: Any) -> Any:
+            kinds.add(type_of(argument))
+            if type(argument) is Traced:
+                return argument.fake
+            return argument.value if type(argument) is Number else argument
+
+        fakes = fx.node.map_aggregate((args, kwargs), example)
+        kind = self.subclass if self.subclass in kinds else Tensor
         try:
             result = self._run(name, function, *fakes)  # type: ignore[misc]
         except Exception as error:
             raise Refusal(f"{name} needs a tensor's values, or rejects its arguments") from error
         node = self.node(target, *fx.node.map_aggregate((args, kwargs), self.argument))  # type: ignore[misc]
-        return None if target is operator.setitem else self._traced(name, node, result)
+        return None if target is operator.setitem else self._traced(name, node, result, kind)
 
     def _run(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         # The hooks keep fake tensors away from a checkpoint that is open around this call.
@@ -137,16 +148,16 @@ class Recorder:
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.draws |= arguments.get("dropout_p") != 0  # Attention has the tag in any case.
 
-    def _traced(self, name: str, node: fx.Node, result: Any) -> Any:
+    def _traced(self, name: str, node: fx.Node, result: Any, kind: Any) -> Any:
         node.meta["example_value"] = result
         if type(result) is _compat.FakeTensor and _compat.is_dense_backend(result):
-            return Traced(node)
+            return Traced(node, kind)
         if not is_a(result, (tuple, list)):
             raise Refusal(f"{name} returns something other than ordinary tensors")
         items = [
             each
             if each is None
-            else self._traced(name, self.node(operator.getitem, (node, i)), each)
+            else self._traced(name, self.node(operator.getitem, (node, i)), each, kind)
             for i, each in enumerate(result)
         ]
         return items if type(result) is list else rebuilt(type(result), items)

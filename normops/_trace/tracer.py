@@ -19,6 +19,10 @@ from .operators import Operators
 from .values import DESCRIPTORS, Raised, Refusal, name_of
 
 MAX_STEPS = 2_000_000  # This bounds the instructions of one trace.
+# A float's value cannot change the shape, dtype or strides of these ops' results.
+ARITHMETIC = {
+    prefix + name for name in ("add", "sub", "mul", "div", "truediv") for prefix in ("", "i")
+}
 HASHABLE = types.FunctionType, types.BuiltinFunctionType, type, *DESCRIPTORS, np.ufunc
 
 
@@ -32,15 +36,24 @@ class Tracer(Operators):
         self.own_override, self.grad_mode = own_override, torch.is_grad_enabled()
         self.frames: list[Frame] = []
         self.steps = 0
+        self.paths: dict[int, str] = {}  # of the modules, by their `id`
         self.entry = ""  # the place where `forward` returns
         self.handler = ""  # the place of a `try` that an op's error would reach
 
-    def trace(self, *arguments: Any) -> fx.GraphModule:
-        """Take a module, its arguments and its keyword arguments."""
+    def trace(self, *arguments: Any, unwrapped: bool = False) -> fx.GraphModule:
+        """Take a module, its arguments and its keyword arguments.
+
+        Args:
+            unwrapped: trace the class's `forward`, whatever the module itself has in its place.
+        """
         try:
             module, args, kwargs = map(self.adopt, arguments, ARGUMENTS)
             self.guards.require("{}() == {}".format(*map(self.guards.constant, (_state, _state()))))
-            result = self.call(self.getattr(module, "forward"), *args, **self.contents(kwargs))
+            self.paths = {id(each): path for path, each in module.named_modules()}
+            forward = (
+                self.special(module, "forward") if unwrapped else self.getattr(module, "forward")
+            )
+            result = self.call(forward, *args, **self.contents(kwargs))
             return self.recorder.close(self.export(result))
         except Refusal as refusal:
             refusal.place = refusal.place or self.entry
@@ -57,7 +70,10 @@ class Tracer(Operators):
         ):
             raise Refusal("it switches the grad mode outside a with block")
         kwargs = {name: self.as_arguments(value) for name, value in kwargs.items()}
-        return self.recorder.op(target, self.as_arguments(args), kwargs)
+        args = self.as_arguments(args)
+        if getattr(target, "__name__", target).strip("_") not in ARITHMETIC:
+            args, kwargs = fx.node.map_aggregate((args, kwargs), self.fixed_number)  # type: ignore[assignment, misc]
+        return self.recorder.op(target, args, kwargs)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(function)
@@ -114,7 +130,11 @@ class Tracer(Operators):
         if not (is_stock and (override is None or type(override) is self.own_override)):
             raise Refusal(f"it calls {name_of(module)} that is compiled, or whose call is replaced")
         self.pin(inner.__func__)
-        return self.call(self.getattr(module, "forward"), *args, **kwargs)
+        outer = self.recorder.layer
+        self.recorder.layer = self.paths.get(id(module), outer)
+        result = self.call(self.getattr(module, "forward"), *args, **kwargs)
+        self.recorder.layer = outer
+        return result
 
     def _generate(self, frame: Frame) -> Generator[Any, None, Any]:
         while True:

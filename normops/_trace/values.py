@@ -1,7 +1,7 @@
 """The values that traced code works with.
 
-Most are ordinary Python objects. A `Traced` stands for a tensor, and a `SymInt` for an integer that
-differs between calls.
+Most are ordinary Python objects. A `Traced` stands for a tensor. A `SymInt` stands for an integer that
+differs between calls, and a `Number` for such a float.
 """
 
 import enum
@@ -50,10 +50,17 @@ class Traced:
         self.node, self.kind, self.fake = node, kind, node.meta["example_value"]
 
 
+class Number:
+    """A float, as the variable in which the guards compute it with the model's own arithmetic."""
+
+    def __init__(self, variable: str, value: float) -> None:
+        self.variable, self.value, self.kind = variable, value, float
+
+
 def type_of(value: Any) -> Any:
     """Return the type that the value has when the model's own code runs."""
     kind = type(value)
-    return value.kind if kind is Traced else SYMBOLIC.get(kind, kind)
+    return value.kind if kind in (Traced, Number) else SYMBOLIC.get(kind, kind)
 
 
 def is_a(value: Any, kinds: Any) -> bool:

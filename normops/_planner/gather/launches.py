@@ -131,10 +131,8 @@ def _launch(each: Pass, name: str, hardware: Hardware) -> Launch:
     axes = tuple(map(program.axis, tiling.axes))
     steps = program.steps()
 
-    dtypes = {t.op: set[str]() for t in each.term.accesses()} | {"load": set()}
-    for term in (term for term in each.term.accesses() if term.op != "norm"):
-        dtypes[term.op].add(_tensor_of(term).dtype)
-    itemsize = max(ITEMSIZE[dtype] for dtype in dtypes["keep"])
+    terms = [term for term in each.term.accesses() if term.op != "norm"]
+    itemsize = max(ITEMSIZE[_tensor_of(term).dtype] for term in terms if term.op == "keep")
     vectors = tiling.rows * tiling.lanes * tiling.blocks * itemsize // VECTOR_BYTES
     # A tile that is small for its registers' sake still gets four warps.
     wanted = max(vectors // (WARP * VECTORS_PER_THREAD), min(vectors // (2 * WARP), 4), 1)
@@ -142,7 +140,7 @@ def _launch(each: Pass, name: str, hardware: Hardware) -> Launch:
     config = GatherConfig(
         steps, axes, tiling.row_axes, tiling.rows, tiling.lanes, tiling.blocks,
         masks_lanes=tiling.axes[0].size % (tiling.lanes * tiling.blocks) != 0,
-        fp64="float64" in dtypes["keep"] | dtypes["load"],
+        fp64=any(_tensor_of(term).dtype == "float64" for term in terms),
         coarse=itemsize == 2,
         launch=LaunchConfig(name, "gather", min(warps, MAX_WARPS), hardware.nvidia),
     )  # fmt: skip
@@ -179,8 +177,8 @@ class _Program:
         self._compute(self.term, itertools.count())
         return *self._steps, *self._stores
 
-    def _add(self, op: str, first: int = 0, second: int | None = None, option: Any = None) -> int:
-        step = kernel.Step(op, first, first if second is None else second, option)
+    def _add(self, op: str, *operands: int, option: Any) -> int:
+        step = kernel.Step(op, *[*operands, *operands, 0, 0][:2], option)  # type: ignore[arg-type, call-arg]
         return self._steps.setdefault(step, len(self._steps))
 
     def _compute(self, term: Term, numbers: Any) -> int:

@@ -178,8 +178,8 @@ def interpolate(x: Lazy, size: Any, scale_factor: Any, mode: str) -> Lazy:
         exact = np.floor(places * old / new)
         # Stock's kernels round the ratio in different ways, so we act only where that cannot show.
         scale = 1 / wanted if size is None else old / new
-        for kind in (np.float32, np.float64):
-            if not np.array_equal(np.floor(places.astype(kind) * kind(scale)), exact):
+        for kind in ("float32", "float64"):
+            if not np.array_equal(np.floor(np.multiply(places, scale, dtype=kind)), exact):
                 raise Unmappable
         x = x.take(dim, exact)
     return x
