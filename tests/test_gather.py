@@ -84,6 +84,7 @@ MAPS = {
     "shuffle": (1, lambda x, _: padded(shuffled(x.contiguous()).repeat_interleave(2, 1))),
     "pixel shuffle": (1, lambda x, _: F.pixel_shuffle(x.transpose(1, 2).flatten(0, 1), 2)),
     "unshuffle": (1, lambda x, _: F.pixel_unshuffle(x[:, :, 0, :4, 1:], 2).flip(1)),
+    "repeated channels": (1, lambda x, _: padded(x.repeat_interleave(4, 1)).movedim(1, -1).contiguous()),
     "interleave": (1, lambda x, _: padded(torch.stack(x.chunk(2, 1), 3).flatten(2, 3))),
 }  # fmt: skip
 

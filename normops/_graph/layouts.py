@@ -67,7 +67,8 @@ class Layouts:
                 _keep_gradient_contiguous(source, reader)
 
     def _gathers(self, node: Node) -> bool:
-        return self.gathers and not value(node).requires_grad
+        result = value(node)  # Inductor copies images in the kernels that it makes anyway.
+        return self.gathers and not result.requires_grad and (self.eager or result.dim() == 5)
 
     def _convolutions(self) -> dict[Node, Node]:
         """Return the weight of each convolution that could turn to channels last.

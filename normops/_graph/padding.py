@@ -100,7 +100,7 @@ def _fold(
     stride: Any, padding: Any, dilation: Any, groups: Any,
 ) -> None:  # fmt: skip
     """Take from the pad each axis that can do without it."""
-    kernel = value(weight).shape[2:]
+    kernels, kernel = weight, value(weight).shape[2:]
     rank = len(kernel)
     if not isinstance(amounts, list | tuple) or len(amounts) > 2 * rank:
         return
@@ -127,10 +127,12 @@ def _fold(
         weight.meta["example_value"] = kept
     conv.args, conv.kwargs = (x, weight, bias, stride, tuple(even), dilation, groups), {}
     conv.graph.erase_node(padded)
-    if (
-        rank == 3
-        and strides.are_equal([shape[-3], value(weight).shape[2], even[0]], [1, 1, 0])
-        and strides.format_of(value(conv)) == torch.contiguous_format
+    is_flat = rank == 3 and strides.are_equal(
+        [shape[-3], value(weight).shape[2], even[0]], [1, 1, 0]
+    )
+    # In channels last, a 2D convolution's result might have another layout than a 3D one's.
+    if is_flat and all(
+        strides.format_of(value(each)) == torch.contiguous_format for each in (padded, kernels)
     ):
         _drop_depth(conv, steps[1:], gaps[1:])
 

@@ -107,11 +107,10 @@ class _Regions:
         ]
         # Elsewhere, as in a language model's cache, sizes may change too often to be worth a plan.
         is_between = rank > 3 and any(map(_is_convolution_or_norm, neighbours))
+        turns = any(may_turn(self.biases[node][0]) for node in members if node in self.biases)
         if not self.eager:  # Inductor has kernels as good, and gives images channels last itself.
-            return is_between and rank > 4 and bool(names & calls.MOVES)
-        if rank > 3 and names & SLOW_MOVES:
-            return True
-        if members[0] in self.biases and may_turn(self.biases[members[0]][0]):
+            return is_between and rank > 4 and (turns or bool(names & calls.MOVES))
+        if turns or (rank > 3 and names & SLOW_MOVES):
             return True
         return is_between and (len(members) > 1 or bool(names & {"cast", *calls.MOVES} - {"cat"}))
 

@@ -114,7 +114,7 @@ def _rewrite(
     substitute(matches, effects, options.keep_dtype)
     changes = matches + (regions.make_gathers(graph, eager, serves) if gathers else [])
     if changes:
-        Layouts(graph, eager, gathers and eager).apply()
+        Layouts(graph, eager, gathers).apply()
     graph.lint()
     module.recompile()
     return changes, rows

@@ -101,10 +101,11 @@ def address(access: tl.constexpr, block: tl.constexpr, ptr, words, tile, cfg: tl
                 by_row += offset
                 has_row = tile.row < multiple(integer(words[0]), VECTOR if access.transposed else 1)
     if access.kinds[0] != "none":
-        lane = tile.first_lane + block * cfg.lanes + tl.arange(0, cfg.lanes)
+        first = (tile.first_lane + block * cfg.lanes) // access.repeats
+        lane = first + tl.arange(0, cfg.lanes // access.repeats)
         by_lane = offset_along(0, lane, access, words, cfg)
         if cfg.masks_lanes:
-            lanes = integer(words[cfg.axes[0].words])
+            lanes = integer(words[cfg.axes[0].words]) // access.repeats
             has_lane = lane < multiple(lanes, 1 if access.transposed else VECTOR)
     start = ptr[access.pointer] + multiple(origin, VECTOR)
     if by_row.numel == 1:  # As a [1, lanes] load, this would force its layout on whole tiles.
@@ -127,6 +128,9 @@ def load(access: tl.constexpr, block: tl.constexpr, ptr, words, tile, cfg: tl.co
         value = value[None, :]
     elif access.transposed:
         value = tl.trans(value)
+    DOUBLINGS: tl.constexpr = access.repeats.bit_length() - 1
+    for _ in tl.static_range(DOUBLINGS):
+        value = tl.interleave(value, value)
     if cfg.launch.nvidia and access.vector > 1 and not access.transposed and len(cfg.steps) > 3:
         value = widen_pairs(value)
     return value.to(tl.float64 if cfg.fp64 else tl.float32)

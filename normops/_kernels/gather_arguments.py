@@ -45,6 +45,7 @@ class Access:
     folded: bool  # All accesses but the output's follow the axes' folds.
     transposed: bool  # Neighbours in memory lie along the rows, and not along the lanes.
     vector: int  # values per aligned access
+    repeats: int  # This many adjacent lanes share a value, which is loaded once.
     wide: bool  # Offsets inside a tile need 64 bits.
 
 

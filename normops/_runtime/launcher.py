@@ -9,6 +9,7 @@ import struct
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from .._planner.tiling import ceil_div
 from .._planner.tuning import WARP
 from . import driver
 from .compilation import compile_launch, filled, options, run_kernel
-from .device import context_id, hardware_of, launches_directly, made_current
+from .device import context_id, hardware_of, is_nvidia, launches_directly, made_current
 
 log = logging.getLogger("normops")
 
@@ -58,8 +59,17 @@ def _slots(launch: Launch) -> tuple[int, ...]:
 
 
 def compile_launches(launches: Sequence[Launch], device: torch.device) -> list[Any]:
-    with _compiling, made_current(device), _progress.waiting("compiling kernels"):
-        return [compile_launch(launch, device.type == "cuda") for launch in launches]
+    """Threads overlap the half of Triton's compiler that is not Python, and start at once."""
+
+    def compile_one(launch: Launch) -> Any:
+        with made_current(device):
+            return compile_launch(launch, device.type == "cuda")
+
+    with _compiling, _progress.waiting("compiling kernels"):
+        if len(launches) < 2 or not is_nvidia(device):
+            return list(map(compile_one, launches))
+        with ThreadPoolExecutor(len(launches), "normops-compile") as pool:
+            return list(pool.map(compile_one, launches))
 
 
 def hardware_here(device: torch.device) -> Hardware:

@@ -4,6 +4,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..._kernels import gather_arguments as kernel
 from ..._kernels.arguments import LaunchConfig
 from ..._kernels.gather_arguments import GatherConfig, reciprocal_word, word
@@ -13,7 +15,7 @@ from ..problem import Hardware
 from ..spec import ABSENT, ITEMSIZE, Signature
 from ..tiling import ceil_div, power_of_two
 from ..tuning import VECTOR_BYTES, WARP
-from .axes import Axis, Line, Pass
+from .axes import FRACTION, Axis, Line, Pass
 from .passes import Gather
 from .pieces import Term
 from .recipe import MAX_OUTPUTS
@@ -97,8 +99,12 @@ def _tiling(each: Pass) -> Tiling:
 
 def _shuffles(terms: list[Term], lanes: Axis) -> bool:
     """Return whether a large input is read value by value, which takes a register for each."""
-    lines = (line for term, line in zip(terms, lanes.lines, strict=True) if _is_large(term))
-    return any(line.mean_step not in (0, 1) for line in lines)
+    return any(
+        lanes.lines[number].mean_step not in (0, 1)
+        and _repeats(lanes, number, _widest(_tensor_of(term))) == 1
+        for number, term in enumerate(terms)
+        if _is_large(term)
+    )
 
 
 def _pads_little(size: int, tile: int) -> bool:
@@ -188,20 +194,22 @@ class _Program:
         if term.op == "load":
             return self._add("load", option=self._access(number, term.option))
         if term.op == "keep":
-            access = self._access(number, term.option.tensor)
+            access = self._access(number, term.option.tensor, is_store=True)
             self._stores[kernel.Step("store", operands[0], operands[0], access)] = None
             # What follows must see the value that other readers will find in memory.
             term = Term("round", term.operands, term.option.tensor.dtype)
         option = TRITON_TYPES[term.option] if term.op == "round" else term.option
         return self._add(term.op, *operands, option=option)
 
-    def _access(self, number: Any, tensor: Signature) -> kernel.Access:
+    def _access(self, number: Any, tensor: Signature, is_store: bool = False) -> kernel.Access:
         axes, origin = self.tiling.axes, int(self.origins[number])
         lines, folded = tuple(axis.lines[number] for axis in axes), number > 0
         if (key := (tensor, origin, lines, folded)) in self._accesses:
             return self._accesses[key]
         if tensor not in self.pointers:
             self.pointers.append(tensor)
+        repeats = 1 if is_store else _repeats(axes[0], number, _widest(tensor))
+        lines = lines if repeats == 1 else (Line(1), *lines[1:])
         kinds = tuple(map(_kind, lines))
         self.words.append(word(origin))
         places = [len(self.words) - 1]
@@ -210,19 +218,40 @@ class _Program:
             self.words += map(word, line[: {"strided": 1, "stairs": 4}.get(kind, 0)])
 
         is_large = _is_large(Term("load", (), tensor))
-        transposed = is_large and kinds[0] != "none" and _fastest(axes, number) is axes[1]
+        transposed = (
+            is_large and repeats == 1 and kinds[0] != "none" and _fastest(axes, number) is axes[1]
+        )
         along, vector = int(transposed), 1
         if tensor.aligned and kinds[along] == "unit" and not (folded and axes[along].fold):
             others = [n for place, line in enumerate(lines) if place != along for n in line[:2]]
-            widest = VECTOR_BYTES // ITEMSIZE[tensor.dtype]
-            vector = math.gcd(widest, origin, axes[along].size, *others)
+            vector = math.gcd(
+                _widest(tensor) // repeats, origin, axes[along].size // repeats, *others
+            )
         in_tile = zip(axes[: 1 + self.tiling.row_axes], lines, strict=False)
         reach = sum(axis.size * (abs(line.stride) + abs(line.jump)) for axis, line in in_tile)
         self._accesses[key] = kernel.Access(
             self.pointers.index(tensor), places[0], kinds, tuple(places[1:]), folded, transposed,
-            vector, wide=reach >= 2**31,
+            vector, repeats, wide=reach >= 2**31,
         )  # fmt: skip
         return self._accesses[key]
+
+
+def _widest(tensor: Signature) -> int:
+    return VECTOR_BYTES // ITEMSIZE[tensor.dtype]
+
+
+def _repeats(lanes: Axis, access: int, most: int) -> int:
+    """Return how often the access reads each of a run of adjacent values, if a vector has room."""
+    stride, jump, slope, phase = lanes.lines[access]
+    if (stride, jump) != (0, 1) or lanes.fold:
+        return 1
+    count, index = round(2**FRACTION / slope), np.arange(lanes.size)
+    is_even = most % count == 0 and lanes.size % count == 0
+    return (
+        count
+        if is_even and np.array_equal(index * slope + phase >> FRACTION, index // count)
+        else 1
+    )
 
 
 def _kind(line: Line) -> kernel.Kind:
