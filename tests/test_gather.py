@@ -274,7 +274,7 @@ def test_inductor_runs_a_gather_at_dynamic_sizes():
     with torch.no_grad(), enabled(ops=["group_norm", "gather"]):
         compiled = torch.compile(model, dynamic=True)
         results = [(x := randn(2, 2, 3, side, 4, dtype=F64), compiled(x)) for side in (5, 7)]
-        assert usage()["gather"] == (2, 0, {})
+        assert usage() == {"group": (2, 0, {}), "gather": (4, 0, {})}
     for x, y in results:
         torch.testing.assert_close(y, model(x), check_stride=True)
 

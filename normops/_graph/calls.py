@@ -169,6 +169,11 @@ def call_of(node: Node, effects: Effects) -> Spelled | None:
             return None
         if not strides.order_of(value(node)):
             return None
+        # Dynamo's fake dropout makes a copy, where the real one returns its input.
+        pair = node, *operands(call)
+        is_told = any(map(effects.is_changed, pair)) or all(map(effects.is_exposed, pair))
+        if node.target in patterns.DROPOUTS and is_told:
+            return None
     return call
 
 
