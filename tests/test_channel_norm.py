@@ -75,6 +75,14 @@ def test_strides(layout, dy_layout):
 
 
 @each_form
+@pytest.mark.parametrize("shape", [(3, 4, 5, 2), (70, 6)])
+def test_channels_outside_the_batch(op, shape):
+    x = randn(shape[1], shape[0], *shape[2:]).transpose(0, 1)
+    trial(op, shape, activation="silu").check(DEVICE, x=x)
+    trial(op, shape, shift="shared").check(DEVICE, x=x)
+
+
+@each_form
 @pytest.mark.parametrize("parameters", ["weight", "bias", "none"])
 @pytest.mark.parametrize("input_gradient", [False, True])
 def test_optional_parameters(op, parameters, input_gradient):

@@ -28,16 +28,17 @@ def neutral(report):
 
 def test_rows_and_advice():
     x = arrange(randn(2, 4, 3, 8), "last").requires_grad_()
+    norm = layer("instance")
     with enabled(), normops.explain() as report:
         for _ in range(3):
-            layer("instance")(x).backward(torch.ones(x.shape, device=DEVICE))
+            norm(x).backward(torch.ones(x.shape, device=DEVICE))
         normops.functional.batch_norm(x, None, None, training=True, activation="relu")
         F.group_norm(randn(0, 4, 3), 2)
         torch.func.jvp(F.instance_norm, (randn(1, 2, 4),), (randn(1, 2, 4),))
     assert_expected_inline(
         neutral(report),
         """\
-0 of 5 norms were fused; 4 ran our kernels alone; 1 stayed with PyTorch.
+0 of 4 norms were fused; 3 ran our kernels alone; 1 stayed with PyTorch.
 The change that would help most: enable(keep_layout=True) would spare 3 copies between layouts.
 
 stock: the input is empty

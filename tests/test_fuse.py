@@ -285,9 +285,10 @@ def test_children_are_fused_where_their_parent_cannot_be(body, capsys):
         agree(*models)
         agree(*models)
     assert capsys.readouterr().out == "once\n" * 4 * (body is prints)
-    (op, reason), *rest = outcomes(report)
-    assert (op, reason.partition(":")[0]) == ("Net", "runs its own code")
-    assert [outcome for _, outcome in rest] == ["fused: norm + shift + add + relu"] * 2
+    rows = [(op, outcome.partition(":")[0]) for op, outcome in outcomes(report)]
+    assert rows[0] == ("Net", "runs its own code")
+    children = [outcome for op, outcome in outcomes(report) if op != "Net"]
+    assert children == ["fused: norm + shift + add + relu"] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,29 @@
-"""Time a layer's first forward + backward on a cold compile cache, then another layer's."""
+"""Time a model's first step with an empty cache of kernels."""
 
+import argparse
 import os
 import tempfile
 import time
 
-import torch
-
-import normops
+from . import models
 
 
 def main() -> None:
-    x = torch.randn(16, 320, 64, 64, device="cuda", requires_grad=True)
-    x.square().sum().backward()  # PyTorch's own start-up is not ours to count
-    with tempfile.TemporaryDirectory() as cache, normops.enabled(keep_layout=True):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("step", choices=models.STEPS)
+    parser.add_argument("mode", choices=models.MODES)
+    options = parser.parse_args()
+    step = models.STEPS[options.step]
+    model, x = models.prepare(step)
+    run = models.runner(step, model, x)
+    run(model).cpu()  # PyTorch's own start-up is not ours to count.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         os.environ["TRITON_CACHE_DIR"] = cache
-        for layout in (torch.contiguous_format, torch.channels_last):
-            for layer in (torch.nn.GroupNorm(32, 320), torch.nn.BatchNorm2d(320)):
-                arranged = x.contiguous(memory_format=layout)
-                start = time.perf_counter()
-                layer.cuda()(arranged).backward(arranged)
-                torch.cuda.synchronize()
-                print(f"{type(layer).__name__}, {layout}: {time.perf_counter() - start:.1f} s")
+        scope, function = models.variant(options.mode, model)
+        start = time.perf_counter()
+        with scope():
+            run(function).cpu()
+        print(f"{options.step}, {options.mode}: {time.perf_counter() - start:.1f} s")
 
 
 if __name__ == "__main__":

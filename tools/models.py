@@ -102,10 +102,8 @@ def variant(mode: str, model: nn.Module) -> tuple[Scope, Any]:
     return contextlib.nullcontext if mode == "stock" else scope, model
 
 
-def warm(item: tuple[str, list[str]]) -> Work:
-    name, modes = item
-    step = STEPS[name]
-    model, x = prepare(step)
+def runner(step: Step, model: nn.Module, x: torch.Tensor) -> Callable[[Any], torch.Tensor]:
+    """Return a function that takes one step with a variant of the model."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)  # the weights stay as they are
 
     def run(function: Any) -> torch.Tensor:
@@ -117,6 +115,14 @@ def warm(item: tuple[str, list[str]]) -> Work:
             optimizer.zero_grad()
         return y.detach()
 
+    return run
+
+
+def warm(item: tuple[str, list[str]]) -> Work:
+    name, modes = item
+    step = STEPS[name]
+    model, x = prepare(step)
+    run = runner(step, model, x)
     works: dict[str, tuple[Scope, Work]] = {}
     first_steps = {}
     for mode in modes:

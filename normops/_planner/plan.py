@@ -149,7 +149,7 @@ def problem_of(spec: Spec) -> Problem:
     rows, width = positions // span, norm.width(channels)
     channel_rows = norm.per_position and strides[1] > 1 and channels > 1
     if channel_rows:  # The dimensions outside the channels count as samples.
-        samples, rows, channels, span, width = samples * rows, channels, span, 1, 1
+        samples, rows, channels, span, width = samples * positions // span, channels, span, 1, 1
     elif norm.per_position:
         samples, rows, span = samples * positions, 1, 1
     backward = spec.direction == "backward"

@@ -1,4 +1,4 @@
-"""Hand a launch to Triton. This imports no torch, so that a process that only compiles starts fast."""
+"""Hand a launch to Triton. This imports no torch, so that a compiling helper starts fast."""
 
 import logging
 import math
