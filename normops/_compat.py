@@ -342,7 +342,8 @@ def new_symbol(mode: Any, name: str, value: int, is_size: bool) -> Any:
 
 def hint(size: Any) -> int:
     """Return the value that a size had when it was traced. Unlike `int`, this adds no guard."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    node: Any = size.node if isinstance(size, torch.SymInt) else None
+    return size if node is None else node.hint
 
 
 def are_same_size(first: Any, second: Any) -> bool:

@@ -38,7 +38,10 @@ def _why_nothing_ran(report: _report.Report) -> str:
     if report.saw_fuse:
         return "This model has nothing to gain: it has no norm or convolution that normops serves."
     if switch.is_enabled():
-        return "This model has nothing to gain from enable(). fuse(model) also finds written-out norms."
+        return (
+            "This model has nothing to gain from enable(). "
+            "fuse(model) also finds written-out norms."
+        )
     return "normops.enable() is not in effect, and no fused model ran."
 
 

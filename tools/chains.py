@@ -21,7 +21,7 @@ from normops._graph.rewrite import rewrite
 from .memory import arrange
 
 MAX_VALUES = 2500
-# In each, a is the chain's last tensor and b is an earlier one. A line that stock rejects is dropped.
+# Here a is the chain's last tensor and b is an earlier one. Lines that stock rejects are dropped.
 CONVOLUTIONS = [
     "conv({a}, 1)", "conv({a}, 3, 1)", "conv({a}, 2)", "conv({a}, 1, channels=8)", "conv({a}, 3)",
     "conv({a}, 3, 1) + {a}", "({a} + conv({a}, 1)) / 1.5", "conv({a}, 1) + conv({b}, 1)",

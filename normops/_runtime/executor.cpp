@@ -480,7 +480,8 @@ class Kernel : public c10::OperatorKernel {
       values[0] = values[0].toTensor().contiguous(memory_format(plan->relayout.toStringRef()));
     replay(*plan, values);
     if (records)
-      for (const auto& node : plan->derivatives) values[node.result] = NormOps::attach(node, values);
+      for (const auto& node : plan->derivatives)
+        values[node.result] = NormOps::attach(node, values);
     finish(*plan, values);
     torch::jit::drop(stack, arguments);
     for (auto slot : plan->results) stack.emplace_back(tensor_at(values, slot));

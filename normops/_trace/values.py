@@ -1,7 +1,7 @@
 """The values that traced code works with.
 
-Most are ordinary Python objects. A `Traced` stands for a tensor. A `SymInt` stands for an integer that
-differs between calls, and a `Number` for such a float.
+Most are ordinary Python objects. A `Traced` stands for a tensor. A `SymInt` stands for an integer
+that differs between calls, and a `Number` for such a float.
 """
 
 import enum

@@ -62,4 +62,6 @@ def test_vae_decoder(layout):
     with enabled(keep_layout=True):
         for variant in (model, fused):
             assert (variant(latent) - exact).norm() <= 1.5 * stock_error
-    assert usage() == {"group": (60, 0, {})}
+    served = usage()
+    gathers, _, fallbacks = served.pop("gather")
+    assert gathers and not fallbacks and served == {"group": (60, 0, {})}
