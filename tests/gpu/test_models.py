@@ -64,4 +64,5 @@ def test_vae_decoder(layout):
             assert (variant(latent) - exact).norm() <= 1.5 * stock_error
     served = usage()
     gathers, _, fallbacks = served.pop("gather")
-    assert gathers and not fallbacks and served == {"group": (60, 0, {})}
+    assert gathers
+    assert (fallbacks, served) == ({}, {"group": (60, 0, {})})
