@@ -20,6 +20,7 @@ class Shape(enum.Enum):
     AFFINE = "(C,), or (N, C) in a norm whose samples have statistics of their own"
     CHANNELS = "(C,)"
     BROADCAST = "(1, C, 1, ...), or (N, C, 1, ...) in such a norm"
+    POSITIONS = "x's, with one channel"
 
 
 class Dtype(enum.Enum):
@@ -28,6 +29,7 @@ class Dtype(enum.Enum):
     X_OR_WIDER = "x's dtype, or its accumulation type"
     SAME_ACCUMULATION = "any float with x's accumulation type"
     ANY = "any float"
+    BOOL = "bool"
 
 
 class Saved(enum.Enum):
@@ -47,11 +49,12 @@ class Operand(NamedTuple):
     @property
     def copy(self) -> str | None:
         """Name the field for forward's copy of a vector, which backward can read in its place."""
-        is_copyable = self.shape is not Shape.FULL and self.saved is not Saved.NEVER
+        is_vector = self.shape not in (Shape.FULL, Shape.POSITIONS)
+        is_copyable = is_vector and self.saved is not Saved.NEVER
         return f"{self.name}_copy" if is_copyable else None
 
 
-# The first six are the operands of `functional`. Only rewritten graphs have the others.
+# The first six and the last are those of `functional`. Only rewritten graphs have the others.
 OPERANDS = (
     Operand("x", Shape.FULL, Dtype.ANY, Saved.ON_REQUEST, "out"),
     Operand("weight", Shape.AFFINE, Dtype.SAME_ACCUMULATION, Saved.ALWAYS, "dweight"),
@@ -67,6 +70,8 @@ OPERANDS = (
     # These two get their gradients from the total's own autograd node.
     Operand("skip", Shape.FULL, Dtype.X_OR_WIDER, Saved.NEVER, None),
     Operand("sum_shift", Shape.BROADCAST, Dtype.ANY, Saved.NEVER, None),
+    # Where this is false, x counts for nothing, and y and the gradients are zero.
+    Operand("mask", Shape.POSITIONS, Dtype.BOOL, Saved.ALWAYS, None),
 )
 NAMES = tuple(each.name for each in OPERANDS)
 DIFFERENTIABLE = tuple(each for each in OPERANDS if each.gradient)

@@ -4,11 +4,22 @@ The result has the input's layout and dtype, under autocast too. CUDA tensors ne
 Other devices use the kernels while normops is enabled for them, and stock ops otherwise.
 """
 
+from typing import Any
+
 from torch import Tensor
 
-from ._fused import route, stock
+from ._fused import route, stock, wider
+from ._fused.statistics import Moments, merge_moments, moments
 
-__all__ = ["batch_norm", "channel_norm", "group_norm", "instance_norm"]
+__all__ = [
+    "Moments",
+    "batch_norm",
+    "channel_norm",
+    "group_norm",
+    "instance_norm",
+    "merge_moments",
+    "moments",
+]
 
 
 def group_norm(
@@ -21,11 +32,20 @@ def group_norm(
     activation: str | None = None,
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    moments: Moments | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """Compute `torch.nn.functional.group_norm`, fused. Weight and bias may also be (N, C)."""
-    return route.run(
+    if mask is None and moments is None and process_group is None:
+        return route.run(
+            input, weight, bias, None, None, residual,
+            "group_norm", num_groups, True, "centred", 0.0, eps, activation, negative_slope,
+        )  # fmt: skip
+    return wider.run(
         input, weight, bias, None, None, residual,
         "group_norm", num_groups, True, "centred", 0.0, eps, activation, negative_slope,
+        mask, moments, process_group,
     )  # fmt: skip
 
 
@@ -42,11 +62,20 @@ def batch_norm(
     activation: str | None = None,
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    moments: Moments | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """Compute `torch.nn.functional.batch_norm`, fused."""
-    return route.run(
+    if mask is None and moments is None and process_group is None:
+        return route.run(
+            input, weight, bias, running_mean, running_var, residual,
+            "batch_norm", 0, training, "centred", momentum, eps, activation, negative_slope,
+        )  # fmt: skip
+    return wider.run(
         input, weight, bias, running_mean, running_var, residual,
         "batch_norm", 0, training, "centred", momentum, eps, activation, negative_slope,
+        mask, moments, process_group,
     )  # fmt: skip
 
 
@@ -63,11 +92,20 @@ def instance_norm(
     activation: str | None = None,
     negative_slope: float = 0.01,
     residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    moments: Moments | None = None,
+    process_group: Any = None,
 ) -> Tensor:
     """Compute `torch.nn.functional.instance_norm`, fused. Weight and bias may also be (N, C)."""
-    return route.run(
+    if mask is None and moments is None and process_group is None:
+        return route.run(
+            input, weight, bias, running_mean, running_var, residual,
+            "instance_norm", 0, use_input_stats, "centred", momentum, eps, activation, negative_slope,
+        )  # fmt: skip
+    return wider.run(
         input, weight, bias, running_mean, running_var, residual,
         "instance_norm", 0, use_input_stats, "centred", momentum, eps, activation, negative_slope,
+        mask, moments, process_group,
     )  # fmt: skip
 
 

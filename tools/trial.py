@@ -26,7 +26,7 @@ from normops._planner.problem import Hardware
 from normops._planner.spec import Norm, Signature, source_of
 from normops._runtime import cache, executor, signature
 
-from . import extended, reference
+from . import extended, masks, reference
 from .memory import arrange, guarded
 
 STOCK_MARGIN = 1.5
@@ -87,6 +87,7 @@ class Trial:
     activation: str | None = None
     residual: str | None = None  # its layout
     residual_dtype: torch.dtype | None = None
+    mask: str | None = None  # one of `masks.KINDS`; x, dy and the residual then have NaN as padding
     # Only rewritten graphs have these four, so the trial calls the op that those hold.
     shift: str | None = None  # "shared" or "per_sample"
     prelu: bool = False  # with "leaky_relu"
@@ -133,6 +134,10 @@ class Trial:
             tensors["prelu"] = random(channels).to(parameter_dtype)
         for name in ["skip"] * self.skip + ["scale"] * self.scaled:
             tensors[name] = arrange(random(*self.shape).to(self.dtype), self.layout)
+        if self.mask:
+            tensors["mask"] = masks.drawn(self.mask, random(self.shape[0], 1, *self.shape[2:]))
+            for name in tensors.keys() & {"x", "dy", "residual"}:
+                tensors[name].masked_fill_(~tensors["mask"], torch.nan)
         return tensors
 
     def _operands(self, tensors: dict[str, Any]) -> Tensors:
@@ -166,7 +171,7 @@ class Trial:
         elif self.route == "default" and self.op == "group" and device == "cuda":
             dy = dy if _compat.GROUP_NORM_KEEPS_LAYOUT else y  # Stock's derivative copies it.
         residual = inputs.residual if self.activation and not forward.outputs.signs else None
-        dresidual = dx if self.residual and self.activation else None
+        dresidual = dx if self.residual and (self.activation or self.mask) else None
         backward = forward._replace(
             direction="backward",
             inputs=forward.inputs._replace(
@@ -220,16 +225,16 @@ class Trial:
         }
         differentiates = bool(
             {"dx", "dweight", "dbias", "dshift", "dprelu", "dskip", "dscale"} & ours.keys()
-        ) or bool(self.activation and self.residual)
+        ) or bool((self.activation or self.mask) and self.residual)
         counted = "channel" if self.op == "rms" else self.op
         assert usage == {f"{counted}_norm": normops.OpStats(1, int(differentiates))}, usage
-        assert all(torch.equal(tensors[name], old) for name, old in before.items()), (
-            "an input changed"
+        torch.testing.assert_close(
+            tensors, before, rtol=0, atol=0, equal_nan=True, msg="an input changed"
         )
         try:
             self._compare(ours, exact, stock)
         except AssertionError:
-            if self.dtype != torch.float64:
+            if self.dtype != torch.float64 or self.mask:
                 raise
             # The reference may be the one that is off. A better one is too slow for every call.
             self._compare(ours, exact | extended.results(self, tensors, SLOPE, FACTOR), stock)
@@ -240,15 +245,20 @@ class Trial:
             )
         return ours
 
+    def _where_valid(self, function: Any) -> Any:
+        pooled = self.op == "batch" or not self.training
+        return functools.partial(masks.on_valid, function, pooled) if self.mask else function
+
     def exact_results(self, tensors: Results) -> Results:
-        return self._results(self._exact, {name: t.double() for name, t in tensors.items()})
+        wide = {name: t if name == "mask" else t.double() for name, t in tensors.items()}
+        return self._results(self._where_valid(self._exact), wide)
 
     def stock_results(self, tensors: Results) -> Results:
         # cuDNN faults on an input or a gradient that starts off a 16-byte boundary.
         aligned = {name: t.clone() for name, t in tensors.items() if t.data_ptr() % 16}
         # The CPU's GroupNorm crashes on channels-last input that needs no gradient.
         return dataclasses.replace(self, input_gradient=True)._results(
-            self._stock, tensors | aligned
+            self._where_valid(self._stock), tensors | aligned
         )
 
     def scale(self, name: str) -> float:
@@ -259,7 +269,7 @@ class Trial:
 
     @torch.no_grad()
     def _near_kinks(self, tensors: Results) -> Tensor:
-        z = self._exact_sum(tensors)
+        z = self._where_valid(self._exact_sum)(tensors)
         if self.dy_layout != "expanded":
             return reference.near_kink(z, self.activation)
         # A row shares one dy, so all of it goes. The usual margin would leave no long row standing.
@@ -355,7 +365,9 @@ class Trial:
             "negative_slope": SLOPE,
             "residual": t.get("residual"),
         }
-        return self.call(normops.functional, t, **fusion)
+        return self.call(
+            normops.functional, t, **fusion, **{"mask": t["mask"]} if self.mask else {}
+        )
 
     def _stock(self, t: Results) -> Tensor:
         if self.route != "functional":

@@ -50,18 +50,44 @@ def _shaped_like(norm: Norm, x: Tensor, sets: Tensor) -> Tensor:
     return (sets.mT if norm.per_position else sets).reshape(x.shape)
 
 
-def _mean(norm: Norm, sets: Tensor) -> Tensor:
-    return sets.mean((0, 2) if norm.pooled else 2, keepdim=True)
+def only_valid(tensor: Any, mask: Tensor | None) -> Any:
+    return tensor if mask is None or tensor is None else torch.where(mask, tensor, 0)
 
 
-def _moments(norm: Norm, x: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Return the centred sets, the mean with its rounding error, and the variance."""
-    sets, means = _as_sets(norm, x), []
+def _mean(norm: Norm, sets: Tensor, valid: Tensor | None = None) -> Tensor:
+    dims = (0, 2) if norm.pooled else 2
+    if valid is None:
+        return sets.mean(dims, keepdim=True)
+    count = valid.sum(dims, keepdim=True).clamp(min=1)
+    return only_valid(sets, valid).sum(dims, keepdim=True) / count
+
+
+def _valid(norm: Norm, x: Tensor, mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else _as_sets(norm, mask.expand(x.shape))
+
+
+def moments(
+    norm: Norm, x: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    """Return the centred sets, the mean with its rounding error, and the variance.
+
+    A set with no valid value has a variance of 1, so that its rstd is finite with any eps.
+    """
+    sets, means, valid = _as_sets(norm, only_valid(x, mask)), [], _valid(norm, x, mask)
     if norm.form == "centred":
-        mean = _mean(norm, sets)
-        error = _mean(norm, sets - mean)
-        sets, means = sets - mean - error, [mean, error]
-    return sets, means, _mean(norm, sets * sets)
+        mean = _mean(norm, sets, valid)
+        error = _mean(norm, sets - mean, valid)
+        sets, means = only_valid(sets - mean - error, valid), [mean, error]
+    variance = _mean(norm, sets * sets, valid)
+    if valid is not None:
+        variance = variance + (valid.sum((0, 2) if norm.pooled else 2, keepdim=True) == 0)
+    return sets, means, variance
+
+
+def blended(old: Tensor, new: Tensor, momentum: float, mask: Tensor | None) -> Tensor:
+    """Return a running statistic's next value. It stays unless two positions are valid."""
+    updated = (1 - momentum) * old.to(new.dtype) + momentum * new
+    return updated if mask is None else torch.where(mask.sum() > 1, updated, old)
 
 
 def _rstd(norm: Norm, variance: Tensor, eps: float) -> Tensor:
@@ -73,7 +99,7 @@ def _rstd(norm: Norm, variance: Tensor, eps: float) -> Tensor:
 
 
 def normalized(norm: Norm, x: Tensor, eps: float) -> Tensor:
-    centred, _, variance = _moments(norm, shifted(Tensors(x)))
+    centred, _, variance = moments(norm, shifted(Tensors(x)))
     return _shaped_like(norm, x, centred * _rstd(norm, variance, eps).abs())
 
 
@@ -107,18 +133,23 @@ def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
 def forward(call: Call) -> tuple[Tensor | None, ...]:
     call, total = on_total(call)
     t, norm = call.tensors, call.norm
-    x, eps, terms = shifted(t), call.scalars.eps, list[Any]([None, None])
+    x, eps, terms = only_valid(shifted(t), t.mask), call.scalars.eps, list[Any]([None, None])
     if norm.source == "input":
-        centred, means, variance = _moments(norm, x)
+        centred, means, variance = moments(norm, x, t.mask)
         statistics = [*means, _rstd(norm, variance, eps)]
         if call.others["tracks"]:
-            count = centred.numel() // max(means[0].numel(), 1)
+            count = (
+                centred.numel() // max(means[0].numel(), 1)
+                if t.mask is None
+                else t.mask.sum().to(x.dtype)
+            )
             terms = [v.detach().mean((0, 2)) for v in (means[0], variance * count / (count - 1))]
     else:
         mean, variance = (each.to(x.dtype)[:, None] for each in (t.running_mean, t.running_var))
         centred, statistics = _as_sets(norm, x) - mean, [mean, (variance + eps).rsqrt()]
     z, slope = _shaped_like(norm, x, centred * statistics[-1].abs()), call.scalars.negative_slope
-    y = epilogue(z, t.weight, t.bias, t.residual, norm.activation, slope, t.prelu, t.scale)
+    fusion = only_valid(t.residual, t.mask), norm.activation, slope, t.prelu, t.scale
+    y = only_valid(epilogue(z, t.weight, t.bias, *fusion), t.mask)
     packed = torch.stack([each.detach().reshape(norm.sets(x.shape)) for each in statistics])
     y = laid_out_like(t.x, y.to(dtype_of(norm.dtype, t.x)))
     return y if call.others["applies"] else None, total, packed, None, *terms
@@ -137,10 +168,11 @@ def backward(call: Call) -> tuple[Tensor | None, ...]:
 
 def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
     """Return the gradients in the accumulation type, by their fields in `Tensors`."""
-    statistics, x = t.mean, shifted(t)
+    t = t._replace(residual=only_valid(t.residual, t.mask), dy=only_valid(t.dy, t.mask))
+    statistics, x = t.mean, only_valid(shifted(t), t.mask)
     if norm.source == "input":
         # The saved statistics have no derivative, so these are computed from x again.
-        centred, _, variance = _moments(norm, x)
+        centred, _, variance = moments(norm, x, t.mask)
         saved = statistics[-1].reshape(variance.shape)
         varies = ~(saved < 0)
         change = (variance - variance.detach()) * varies
@@ -179,10 +211,11 @@ def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
 
     dx = _as_sets(norm, times(dz, t.weight))
     if norm.source == "input":
-        offset = _mean(norm, dx) if norm.form == "centred" else 0
-        dx = dx - offset - sets * (_mean(norm, dx * sets) * varies)
+        valid = _valid(norm, x, t.mask)
+        offset = _mean(norm, dx, valid) if norm.form == "centred" else 0
+        dx = dx - offset - sets * (_mean(norm, dx * sets, valid) * varies)
     return {
-        "out": _shaped_like(norm, x, dx * rstd),
+        "out": only_valid(_shaped_like(norm, x, dx * rstd), t.mask),
         "dweight": sum_per_channel(dz * standard),
         "dbias": sum_per_channel(dz),
         "dresidual": dresidual,

@@ -16,7 +16,7 @@ from .._planner.spec import Norm, source_of
 from .._runtime import support
 from . import ops, schemas, stock
 
-_fused_norm, _GRAPH_OPERANDS = schemas.fused_norm.op, (None,) * (len(NAMES) - 6)
+_fused_norm, _GRAPH_OPERANDS = schemas.fused_norm.op, (None,) * (len(NAMES) - 7)
 _X, _SIGNS = int(Saves.X), int(Saves.X | Saves.SIGNS)
 
 enabled_device: str | None = None  # The switch keeps this up to date.
@@ -42,19 +42,19 @@ def serves(x: Tensor) -> bool:
 def run(
     input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, residual: Any,
     name: str, groups: Any, training: Any, form: Any, momentum: Any, eps: Any,
-    activation: str | None, negative_slope: Any,
+    activation: str | None, negative_slope: Any, mask: Any = None,
 ) -> Tensor:  # fmt: skip
     """Every call of `functional` pays for this, so the usual path builds no records."""
     activation = canonical(activation)
     tensors = input, weight, bias, running_mean, running_var, residual
     if has_torch_function(tensors) or torch.jit.is_tracing():
-        options = name, groups, training, form, momentum, eps, activation, negative_slope
+        options = name, groups, training, form, momentum, eps, activation, negative_slope, mask
         if torch.jit.is_tracing() or _knows_only_stock(tensors):
             return stock.fused_norm(_call(tensors, *options))
         if not torch.compiler.is_compiling():  # A subclass sees one call, as with a stock norm.
             return handle_torch_function(run, tensors, *(tensors + options))
     if residual is not None:
-        residual = _checked(residual, input)
+        residual = checked_residual(residual, input)
     if name == "channel_norm":
         _check_channels(input, weight, bias)
     elif name != "batch_norm" and weight is not None and bias is not None:  # noqa: SIM102
@@ -75,21 +75,21 @@ def run(
     if usual and serves(input) and not _compat.is_exporting():
         masks = residual is not None and activation in signs.ACTIVATIONS and torch.is_grad_enabled()
         return _fused_norm(
-            *tensors, *_GRAPH_OPERANDS, eps, momentum, negative_slope, 1.0, name, groups,
+            *tensors, *_GRAPH_OPERANDS, mask, eps, momentum, negative_slope, 1.0, name, groups,
             "input" if training else "running", form, activation, None, _SIGNS if masks else _X,
         )  # fmt: skip
-    options = name, groups, training, form, momentum, eps, activation, negative_slope
+    options = name, groups, training, form, momentum, eps, activation, negative_slope, mask
     return stock.like_the_kernels(_call(tensors, *options))
 
 
 def _call(
     tensors: Any, name: str, groups: Any, training: Any, form: Any, momentum: Any, eps: Any,
-    activation: str | None, negative_slope: Any,
+    activation: str | None, negative_slope: Any, mask: Any,
 ) -> schemas.Call:  # fmt: skip
     # Stock gets `training` as it was given, because it may be a proxy or of a type that it rejects.
     norm = Norm(name, groups, source_of(training is not False), form, activation)
     scalars = Scalars(eps, momentum, negative_slope, 1.0)
-    return schemas.Call(Tensors(*tensors), norm, scalars, {"training": training})
+    return schemas.Call(Tensors(*tensors, mask=mask), norm, scalars, {"training": training})
 
 
 def _is_number(value: Any, kind: type = numbers.Real) -> bool:
@@ -123,7 +123,7 @@ def _check_channels(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> No
             )
 
 
-def _checked(residual: Tensor, x: Tensor) -> Tensor:
+def checked_residual(residual: Tensor, x: Tensor) -> Tensor:
     """The kernels take a residual in x's dtype or in its accumulation type."""
     if residual.shape != x.shape:
         raise ValueError(

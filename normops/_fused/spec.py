@@ -47,6 +47,10 @@ def check(call: Call) -> None:
     require(norm.dtype in (None, tensors.x.dtype, accumulation_type(tensors.x.dtype)))
     require(norm.source == "input" or tensors.running_mean or tensors.dy)
     require(not (tensors.shift and schemas.has_total(tensors)))
+    if tensors.mask:
+        require(not (tensors.prelu or tensors.shift or tensors.scale or schemas.has_total(tensors)))
+        # InstanceNorm's running statistics would need a count of the samples that have values.
+        require(norm.pooled or not (tensors.running_mean or call.others.get("tracks")))
     if tensors.prelu:
         require(norm.activation == "leaky_relu" and not (norm.per_sample or norm.per_position))
 
@@ -196,7 +200,8 @@ def gradient_fields(call: Call) -> dict[str, Any]:
     """Map each operand whose gradient is wanted to the field of `Tensors` that will hold it."""
     wanted = schemas.wanted(call)
     fields = {each.name: each.gradient for each in DIFFERENTIABLE if each.name in wanted}
-    passes_through = call.norm.activation is None and "residual" in fields
+    is_plain = call.norm.activation is None and call.tensors.mask is None
+    passes_through = is_plain and "residual" in fields
     return fields | ({"residual": "dy"} if passes_through else {})
 
 

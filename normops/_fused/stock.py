@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import formula
 from .epilogue import affine, epilogue
 from .formula import dtype_of, on_total, shifted
 from .schemas import Call
@@ -126,6 +127,8 @@ def fused_norm(call: Call) -> Tensor:
     """Call one of those four functions. The call has only the operands of `functional`."""
     t, norm, (eps, momentum, negative_slope, _) = call.tensors, call.norm, call.scalars
     fusion = norm.activation, negative_slope, t.residual
+    if t.mask is not None:
+        return _masked(call)
     if norm.name == "group_norm":
         return group_norm(t.x, norm.groups, t.weight, t.bias, eps, *fusion)
     if norm.form == "clamped":
@@ -139,6 +142,17 @@ def fused_norm(call: Call) -> Tensor:
     return function(
         t.x, t.running_mean, t.running_var, t.weight, t.bias, training, momentum, eps, *fusion
     )
+
+
+def _masked(call: Call) -> Tensor:
+    """No stock norm takes a mask."""
+    t, momentum = call.tensors, call.scalars.momentum
+    tracks = call.norm.source == "input" and t.running_mean is not None
+    others = {"tracks": tracks, "applies": True}
+    y, _, _, _, *terms = formula.forward(call._replace(others=others))
+    for buffer, term in zip((t.running_mean, t.running_var), terms, strict=True) if tracks else ():
+        buffer.copy_(formula.blended(buffer, term, momentum, t.mask))
+    return y
 
 
 def like_the_kernels(call: Call) -> Tensor:

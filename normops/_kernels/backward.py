@@ -3,7 +3,8 @@
 With xc = x - mean, and dz the gradient before the activation and the scale, the reduction yields
 (Σ w·dz, Σ w·dz·xc, Σ xc) per group. Where a set has one weight, w is left out until
 apply. The third sum measures the rounding error of the saved mean. PReLU's gradient takes its
-place, since a fused norm has saved that error. Over a set of M values:
+place, or the count of a mask's valid values, since a fused norm has saved that error. Over a set of
+M values:
 
     dx = rstd · (w·dz - Σ w·dz / M - xc · rstd² · Σ w·dz·xc / M)
 """
@@ -16,6 +17,7 @@ import triton.language as tl
 from . import forward
 from .epilogue import epilogue_gradient, with_scale
 from .loops import apply_loop, reduce_loop
+from .masks import count_valid, only_valid
 from .numeric import add_compensated, load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
 from .shared import share_terms
@@ -95,6 +97,7 @@ def recompute(tile_params, tiles, STORES: tl.constexpr, ptr, size, job, step, cf
         dz, z = epilogue_gradient(dy, z, tiles.residual, params.negative_slope, ptr, cfg)
         if ptr.dprelu is not None:
             third = zero_edges(tl.where(z > 0, 0.0, dy * z), size, job, step, cfg)
+    centred, dz = only_valid(centred, tiles, ptr), only_valid(dz, tiles, ptr)
     if STORES and cfg.math.dresidual:
         store_tile(ptr.dresidual, dz, size, job, step, cfg)
     if STORES and ptr.dscale is not None:
@@ -107,7 +110,7 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
     centred, dz, third, scale = recompute(tile_params, tiles, True, ptr, size, job, step, cfg)
     if cfg.math.source == "running" and ptr.out is not None:
         # Frozen statistics make dx independent of the sums, so one pass does it all.
-        store_tile(ptr.out, dz * scale, size, job, step, cfg)
+        store_tile(ptr.out, only_valid(dz * scale, tiles, ptr), size, job, step, cfg)
     centred, dz = zero_edges(centred, size, job, step, cfg), zero_edges(dz, size, job, step, cfg)
     if cfg.tile.channel_rows:
         if ptr.dweight is not None or ptr.dbias is not None:
@@ -118,6 +121,8 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
     total = sums[2]
     if cfg.math.correct_mean or ptr.dprelu is not None:
         total += thread_sum(centred if cfg.math.correct_mean else third, cfg)
+    elif ptr.mask is not None:
+        total += count_valid(tiles.valid, cfg)
     return sums[0] + thread_sum(dz, cfg), sums[1] + thread_sum(dz * centred, cfg), total
 
 
@@ -140,7 +145,11 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     if cfg.math.split_mean:
         sum_dz_xc -= params.channel_mean_lo * sum_dz
     third = tl.zeros_like(params.mean)
-    if cfg.math.correct_mean or (cfg.math.pooled and ptr.dprelu is not None):
+    if (
+        cfg.math.correct_mean
+        or (cfg.math.pooled and ptr.dprelu is not None)
+        or ptr.mask is not None
+    ):
         third = sum_by_set(sums[2], size, cfg)
     WANTED: tl.constexpr = (
         ptr.dweight is not None or ptr.dbias is not None or ptr.dprelu is not None
@@ -181,7 +190,7 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
                 sum_dz, sum_dz_xc, third = sum_dz + more[0], sum_dz_xc + more[1], third + more[2]
             first += cfg.tile.parts
     sum_dz, sum_dz_xc = sum_parts(sum_dz, sum_dz_xc, cfg)
-    USED: tl.constexpr = cfg.math.correct_mean or ptr.dprelu is not None
+    USED: tl.constexpr = cfg.math.correct_mean or ptr.dprelu is not None or ptr.mask is not None
     return sum_dz, sum_dz_xc, tl.sum(third, 1) if USED else tl.zeros_like(sum_dz)
 
 
@@ -201,6 +210,8 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     count = set_size(size, cfg)
     if totals is not None:
         sum_dz, sum_dz_xc, error = totals
+        if ptr.mask is not None:
+            count = tl.maximum(totals[2], 1.0)
     else:
         sum_dz = load_vector(ptr.sum_dy, job.group, job.has_group, 0.0, cfg)
         sum_dz_xc = load_vector(ptr.sum_dy_xmu, job.group, job.has_group, 0.0, cfg)
@@ -250,7 +261,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     dx = dz * scale
     if not FROZEN:
         dx -= centred * slope + offset
-    store_tile(ptr.out, zero_if_lone(dx, cfg), size, job, step, cfg)
+    store_tile(ptr.out, only_valid(zero_if_lone(dx, cfg), tiles, ptr), size, job, step, cfg)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from .epilogue import epilogue, total_of, with_scale
 from .loops import apply_loop, reduce_loop
+from .masks import count_valid, first_valid_values, only_valid
 from .numeric import (
     load_running,
     load_vector,
@@ -145,7 +146,11 @@ def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
         store_tile(ptr.total, x, size, job, step, cfg)
     x, rest = shift_tile(x, params.shift, pivot, ptr, size, job, step, cfg)
     deviation = zero_edges(centre_tile(x, rest, size, job, step, cfg), size, job, step, cfg)
-    return sums[0] + thread_sum(deviation, cfg), sums[1] + thread_sum(deviation * deviation, cfg)
+    deviation, (linear, square, count) = only_valid(deviation, tiles, ptr), sums
+    if ptr.mask is not None:
+        count += count_valid(tiles.valid, cfg)
+    linear += thread_sum(deviation, cfg)
+    return linear, square + thread_sum(deviation * deviation, cfg), count
 
 
 @triton.jit
@@ -161,20 +166,24 @@ def moments(count, pivot, linear, square, cfg: tl.constexpr):
 @triton.jit
 def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     # The pivot is the first tile's mean: unlike a single value, no outlier takes it far away.
-    x = load_x(params, tiles, ptr, size, job, 0, cfg)
-    x, _ = shift_tile(x, params.shift, 0.0, ptr, size, job, 0, cfg)
-    total = sum_by_set(thread_sum(zero_edges(x, size, job, 0, cfg), cfg), size, cfg)
-    pivot = prevent_fma(
-        total / tl.maximum(count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg), 1.0)
-    )
+    if ptr.mask is not None:
+        total, count = first_valid_values(tiles, ptr, size, job, cfg)
+    else:
+        x = load_x(params, tiles, ptr, size, job, 0, cfg)
+        x, _ = shift_tile(x, params.shift, 0.0, ptr, size, job, 0, cfg)
+        total = sum_by_set(thread_sum(zero_edges(x, size, job, 0, cfg), cfg), size, cfg)
+        count = count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg)
+    pivot = prevent_fma(total / tl.maximum(count, 1.0))
     if cfg.math.form != "centred":
         pivot = tl.zeros_like(pivot)
 
-    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg)
+    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg), thread_sum_zeros(cfg)
     centre = broadcast_to_tile(pivot, size, cfg)
     sums = reduce_loop(accumulate, sums, (params, centre), tiles, ptr, size, job, cfg)
     linear, square = sum_pair_by_set(sums[0], sums[1], size, cfg)
-    if cfg.launch.stage == "single":
+    if ptr.mask is not None:
+        count = sum_by_set(sums[2], size, cfg)
+    elif cfg.launch.stage == "single":
         count = set_size(size, cfg).broadcast_to(cfg.tile.groups)
     else:
         count = count_within(job.rows, job.length + cfg.tile.vector, size, job, cfg)
@@ -232,6 +241,8 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """Return what apply needs of each group: its mean, its rstd and `mean_lo`."""
     if cfg.math.source == "input" or cfg.launch.stage == "merge":
         count, mean, mean_lo, m2 = totals
+        if ptr.mask is not None:  # An empty set's rstd must be finite, also with an eps of 0.
+            m2 = tl.where(count > 0, m2, 1.0)
         if cfg.math.form == "clamped":
             rstd = rsqrt(m2 / tl.maximum(count, 1.0), ptr.x)
             rstd = tl.where(rstd * scalars.eps > 1, -1 / scalars.eps, rstd)
@@ -263,8 +274,11 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
     if ptr.running_mean is not None:
         unbiased = totals[3] / (totals[0] - 1)
         if cfg.math.pooled:
+            updates = job.has_group
+            if ptr.mask is not None and not cfg.math.overwrite:  # A variance takes two values.
+                updates &= totals[0] > 1
             update_running(
-                ptr, job.group, params.running, mean, unbiased, job.has_group, scalars.momentum, cfg
+                ptr, job.group, params.running, mean, unbiased, updates, scalars.momentum, cfg
             )
         else:
             store_terms(ptr, size, job.sample, job.group, (mean, unbiased), job.has_group)
@@ -293,7 +307,7 @@ def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     origin, mask, lane = tile_position(size, job, step, cfg)
     mask &= between(lane, job.begin, job.end, cfg)
     y = epilogue(z, tiles.residual, params.negative_slope, ptr, origin, job.offsets, mask, cfg)
-    store_tile(ptr.out, y, size, job, step, cfg)
+    store_tile(ptr.out, only_valid(y, tiles, ptr), size, job, step, cfg)
 
 
 @triton.jit

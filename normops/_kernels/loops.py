@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .masks import load_valid
 from .shared import await_copies, copy_tile, instruction, read_tile
 from .signs import load_signs
 from .tiles import load_mask, load_tile, prefetch_tile, tile_position
@@ -18,12 +19,13 @@ class Tiles(NamedTuple):
     residual: Any  # or the signs
     scale: Any
     skip: Any
+    valid: Any
 
 
 @triton.jit
 def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
     x = load_tile(ptr.x, size, job, step, last_use, cfg)
-    dy, residual, scale, skip = x, x, x, x
+    dy, residual, scale, skip, valid = x, x, x, x, x
     if cfg.tile.resident:
         if cfg.math.backward:
             dy = read_tile(x, ptr.dy, 1, step, cfg)
@@ -41,7 +43,9 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
         scale = load_tile(ptr.scale, size, job, step, last_use, cfg)
     if ptr.skip is not None:
         skip = load_tile(ptr.skip, size, job, step, last_use, cfg)
-    return Tiles(x, dy, residual, scale, skip)
+    if ptr.mask is not None:
+        valid = load_valid(ptr, size, job, step, cfg)
+    return Tiles(x, dy, residual, scale, skip, valid)
 
 
 @triton.jit

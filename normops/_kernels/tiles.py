@@ -30,6 +30,7 @@ class Job(NamedTuple):
     sets: Any
     group_channels: Any  # channels of each group that are in this job
     origin: Any
+    position: Any  # of the origin in the mask; per channel if ragged
     offsets: Any  # [tile], from the tile's origin
     # Rows and lanes are counted as if the job's tiles were adjacent.
     rows: Any
@@ -135,7 +136,8 @@ def locate(index, size, cfg: tl.constexpr):
         row_chunk, size.row_chunks, size.row_steps, size.rows, cfg.tile.rows
     )
     row_stride = stride_of_rows(size, cfg)
-    origin = (sample * size.rows + row_chunk.to(tl.int64) * cfg.tile.rows) * row_stride
+    position = sample * size.rows + row_chunk.to(tl.int64) * cfg.tile.rows
+    origin = position * row_stride
     offsets = tl.arange(0, cfg.tile.rows)[:, None, None] * row_stride.to(tl.int32)
     if cfg.tile.channels_last:
         origin += first_channel
@@ -152,6 +154,7 @@ def locate(index, size, cfg: tl.constexpr):
         least = tl.where(size.span_chunks == 1, -cfg.tile.vector, 0) if cfg.tile.ragged else 0
         length, starts_span = full + clip(left, cfg.tile.span, least), span_chunk == 0
         origin += first_channel.to(tl.int64) * size.span + span_chunk.to(tl.int64) * cfg.tile.span
+        position = position * size.span + span_chunk.to(tl.int64) * cfg.tile.span
         start = channel[None, :, None] * size.span.to(tl.int32)
         if cfg.tile.ragged:
             # Each span is read through a window that starts on the vector boundary before it.
@@ -159,6 +162,7 @@ def locate(index, size, cfg: tl.constexpr):
             start += origin.to(tl.int32) & (cfg.tile.vector - 1)
             head = (channel & (cfg.tile.vector - 1))[None, :, None] * size.span.to(tl.int32)
             head = (head + origin.to(tl.int32)) & (cfg.tile.vector - 1)
+            position -= head
             begin, end = (
                 tl.where(starts_span, head, 0),
                 full + clip(left + head, cfg.tile.span, least),
@@ -180,6 +184,7 @@ def locate(index, size, cfg: tl.constexpr):
         size.samples.to(tl.int64) * all_groups,
         group_channels,
         origin,
+        position,
         offsets,
         (row_steps - 1) * cfg.tile.rows + clip(size.rows - last_row, cfg.tile.rows),
         length,
@@ -198,8 +203,8 @@ def stride_of_rows(size, cfg: tl.constexpr):
 
 
 @triton.jit
-def tile_position(size, job, step, cfg: tl.constexpr):
-    """Return the origin of a job's tile, the mask of its rows and channels, and its first lane."""
+def tile_start(job, step, cfg: tl.constexpr):
+    """Return the first row and the first lane of a job's tile."""
     if not cfg.tile.loops:
         row, lane = 0, 0
     elif cfg.tile.row_loops and cfg.tile.span_loops:
@@ -210,6 +215,13 @@ def tile_position(size, job, step, cfg: tl.constexpr):
         row, lane = step * cfg.tile.rows, 0
     else:
         row, lane = 0, step * cfg.tile.span
+    return row, lane
+
+
+@triton.jit
+def tile_position(size, job, step, cfg: tl.constexpr):
+    """Return the origin of a job's tile, the mask of its rows and channels, and its first lane."""
+    row, lane = tile_start(job, step, cfg)
     origin = job.origin + row * (size.row_chunks * stride_of_rows(size, cfg))
     origin += lane * size.span_chunks.to(tl.int64)
     has_row = tl.arange(0, cfg.tile.rows) < job.rows - row

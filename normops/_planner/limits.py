@@ -65,7 +65,7 @@ def nearest(problem: Problem, hardware: Hardware, choice: Choice) -> Choice:
     elif name == "elementwise" or (name != "single" and not problem.applies):
         name = "three_stage"
     has_columns = name in ("three_stage", "elementwise") and (
-        problem.channels_last or problem.pooled
+        problem.channels_last or (problem.pooled and not problem.masked)
     )
     choice = replace(choice, schedule=name, columns=choice.columns and has_columns)
     prefetch, resident, spans = choice.prefetch * hardware.nvidia, False, False

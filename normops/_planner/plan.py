@@ -177,6 +177,7 @@ def problem_of(spec: Spec) -> Problem:
         centred=norm.form == "centred",
         shift=bool(spec.inputs.shift or spec.inputs.sum_shift),
         prelu=spec.inputs.prelu is not None,
+        masked=spec.inputs.mask is not None,
         sign_bits=math.prod(x.shape) // math.prod(mask.shape) if mask else 1,
         channel_rows=channel_rows,
         aligned=all(t.aligned or mask or not layout.has_layout(t, strides) for t in full_size),
@@ -198,9 +199,11 @@ def _memory_order(spec: Spec) -> Order:
     if "signs" in given:
         return signs.order_of(given["signs"], len(shape))
     orders = [layout.order_of(tensor) for tensor in tensors] + [tuple(range(len(shape)))]
-    if spec.norm.per_position:
+    others = 0, *range(2, len(shape))
+    if "mask" in given:  # Positions keep the order that the mask has them in.
+        orders = [tuple(range(len(shape))), (*others, 1)]
+    elif spec.norm.per_position:
         # Positions keep their order, so that both directions number the sets alike.
-        others = 0, *range(2, len(shape))
         places = range(len(shape)) if shape[1] <= short_sets.MAX_SET else [len(others)]
         orders = [(*others[:place], 1, *others[place:]) for place in reversed(places)]
     elif not spec.norm.pooled:

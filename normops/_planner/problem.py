@@ -28,6 +28,7 @@ class Problem:
     centred: bool = True
     shift: bool = False
     prelu: bool = False
+    masked: bool = False
     sign_bits: int = 1  # values that share a byte of a bit mask, and so must share a vector
     # A channel norm of channels-first input: its channels are the rows, its positions `channels`.
     channel_rows: bool = False

@@ -19,7 +19,7 @@ SCRATCH_SHARE, FREE_SCRATCH = 10, 2**20  # Terms stay under a tenth of the input
 def fits(problem: Problem, hardware: Hardware, wanted: Tile) -> bool:
     """Return whether a set stays in registers, and the samples share their parameters."""
     values = power_of_two(problem.rows) * power_of_two(problem.width * problem.span)
-    if values > MAX_SET or problem.pooled or problem.per_sample or problem.prelu:
+    if values > MAX_SET or problem.pooled or problem.per_sample or problem.prelu or problem.masked:
         return False
     return tile_of(problem, hardware, wanted)[0].vector >= problem.sign_bits
 

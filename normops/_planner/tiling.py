@@ -90,7 +90,7 @@ def fit(
 def rows_to_join(problem: Problem, line: int) -> int:
     """Return how many of BatchNorm's rows, side by side, come closest to whole cache lines."""
     row = problem.channels * problem.itemsize
-    if not (problem.pooled and problem.channels_last) or line % row == 0:
+    if not (problem.pooled and problem.channels_last) or problem.masked or line % row == 0:
         return 1
     return math.gcd(problem.rows, line // math.gcd(line, row))
 
@@ -103,7 +103,8 @@ def straddles(problem: Problem, tiling: Tiling) -> bool:
     """Return whether spans are short, and every vector lies in one set and in at most two spans."""
     return (
         is_ragged(problem, tiling.vector)
-        and not (problem.shift or problem.prelu)  # Only weight and bias follow a vector across.
+        # Only weight and bias follow a vector across.
+        and not (problem.shift or problem.prelu or problem.masked)
         and problem.width * problem.span % tiling.vector == 0
         and tiling.vector < problem.span < MAX_STRADDLING_VECTORS * tiling.vector
     )

@@ -46,12 +46,14 @@ def validate(norm: Norm, tensors: Tensors, vectors: tuple[str, ...] = ()) -> Non
         Shape.AFFINE: [x.shape[0 if norm.per_sample else 1 : 2]],
         Shape.CHANNELS: [(channels,)],
         Shape.BROADCAST: [(rows, channels, *[1] * len(sides)) for rows in (1, *by_sample)],
+        Shape.POSITIONS: [(samples, 1, *sides)] * (not norm.per_position),
     }
     wide = accumulation_type(x.dtype)
     dtypes = {
         Dtype.X_OR_WIDER: [x.dtype, wide],
         Dtype.SAME_ACCUMULATION: [each for each in ITEMSIZE if accumulation_type(each) == wide],
         Dtype.ANY: list(ITEMSIZE),
+        Dtype.BOOL: ["bool"],
     }
     rows = [(name, Shape.CHANNELS, Dtype.SAME_ACCUMULATION) for name in vectors]
     for name, shape, dtype in [(each.name, each.shape, each.dtype) for each in OPERANDS] + rows:

@@ -1,0 +1,100 @@
+"""Norms whose statistics are not simply their input's: over a mask, over tiles, or over ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import handle_torch_function
+
+from .._activations import canonical
+from . import route, statistics
+from .statistics import Moments
+
+
+def run(
+    x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, residual: Any,
+    name: str, groups: Any, training: Any, form: Any, momentum: Any, eps: Any,
+    activation: str | None, negative_slope: Any, mask: Any, moments: Any, process_group: Any,
+) -> Tensor:  # fmt: skip
+    """Everything is checked before the collective, and before a buffer changes."""
+    tensors = x, weight, bias, running_mean, running_var, residual
+    options = name, groups, training, form, momentum, eps, canonical(activation), negative_slope
+    if isinstance(x, fx.Proxy):  # It has no shape to check, and a proxy of a mask may be None.
+        return handle_torch_function(run, (x,), *tensors, *options, mask, moments, process_group)
+    groups = statistics.checked_groups(x, groups if name == "group_norm" else None)
+    mask, pooled = statistics.checked_mask(x, mask), name == "batch_norm"
+    _check_vectors(x, weight, bias, running_mean, running_var, pooled, training)
+    residual = None if residual is None else route.checked_residual(residual, x)
+    is_local = moments is None and process_group is None
+    # The kernel averages InstanceNorm's running statistics over all samples, empty ones too.
+    if not training or (is_local and (pooled or running_mean is None)):
+        return route.run(*tensors, *options, mask)
+
+    if moments is None:
+        moments = statistics.moments(
+            x, groups if name == "group_norm" else None, over_batch=pooled, mask=mask
+        )
+    else:
+        moments = _checked(moments, x, groups, pooled)
+    if process_group is not None:
+        moments = statistics.shared(moments, process_group)
+    rstd = torch.where(moments.count > 0, moments.var + eps, 1).rsqrt()
+    mean, rstd = (statistics.by_channel(each, x) for each in (moments.mean, rstd))
+    y = statistics.line(
+        x, mean, rstd if weight is None else rstd * weight,
+        torch.zeros_like(mean) if bias is None else bias,
+        mask=mask, residual=residual, activation=activation, negative_slope=negative_slope,
+    )  # fmt: skip
+    if running_mean is not None:
+        _update(running_mean, running_var, moments, momentum)
+    return y
+
+
+def _update(running_mean: Tensor, running_var: Tensor, moments: Moments, momentum: Any) -> None:
+    """Average over the samples that have a variance. Without any, the buffers stay as they are."""
+    count, mean, var = (torch.atleast_2d(each.detach()) for each in moments)
+    has_variance = count > 1
+    samples = has_variance.sum(0)
+    for buffer, terms in (running_mean, mean), (running_var, var * count / (count - 1)):
+        new = torch.where(has_variance, terms, 0).sum(0) / samples
+        old = buffer.to(new.dtype)
+        buffer.copy_(torch.where(samples > 0, (1 - momentum) * old + momentum * new, old))
+
+
+def _checked(given: Any, x: Tensor, groups: int, pooled: bool) -> Moments:
+    moments = statistics.checked_moments(given)
+    shapes = [(groups,)] if pooled else [(x.shape[0], groups), (groups,)]
+    if not any(moments.mean.shape == shape for shape in shapes):
+        raise ValueError(
+            f"moments must have the shape {shapes[0]}, not {tuple(moments.mean.shape)}"
+        )
+    if any(each.device != x.device for each in moments):
+        raise ValueError(f"moments must be on the input's device {x.device}")
+    return moments
+
+
+def _check_vectors(
+    x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, pooled: bool,
+    training: Any,
+) -> None:  # fmt: skip
+    """No stock op sees these arguments, so the errors must be our own."""
+    if type(training) is not bool:
+        raise TypeError(f"the flag for training must be a bool, not {type(training).__name__}")
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError("running_mean and running_var go together, and evaluation needs both")
+    named = {
+        "weight": weight,
+        "bias": bias,
+        "running_mean": running_mean,
+        "running_var": running_var,
+    }
+    for name, vector in named.items():
+        if vector is None:
+            continue
+        by_sample = name in ("weight", "bias") and not pooled and vector.dim() == 2
+        shape = x.shape[0 if by_sample else 1 : 2]
+        if vector.shape != shape or vector.device != x.device:
+            raise ValueError(
+                f"{name} must have the shape {tuple(shape)} on {x.device}, "
+                f"not {tuple(vector.shape)} on {vector.device}"
+            )
