@@ -340,6 +340,9 @@ def new_symbol(mode: Any, name: str, value: int, is_size: bool) -> Any:
     )
 
 
+transforms_are_active = torch._C._are_functorch_transforms_active
+
+
 def hint(size: Any) -> int:
     """Return the value that a size had when it was traced. Unlike `int`, this adds no guard."""
     node: Any = size.node if isinstance(size, torch.SymInt) else None

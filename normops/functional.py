@@ -100,7 +100,8 @@ def instance_norm(
     if mask is None and moments is None and process_group is None:
         return route.run(
             input, weight, bias, running_mean, running_var, residual,
-            "instance_norm", 0, use_input_stats, "centred", momentum, eps, activation, negative_slope,
+            "instance_norm", 0, use_input_stats, "centred", momentum, eps, activation,
+            negative_slope,
         )  # fmt: skip
     return wider.run(
         input, weight, bias, running_mean, running_var, residual,

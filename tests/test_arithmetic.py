@@ -98,8 +98,45 @@ def convnext(m, x):
     return F.linear(h, m.conv.weight.flatten(1)).permute(0, 3, 1, 2)
 
 
-FROZEN, CHANNEL = "batch_norm", "channel_norm"
+def whole_sample(mean):
+    def body(m, x):
+        centre = mean(x)
+        return m.gamma * (x - centre) / (mean((x - centre) ** 2) + 1e-8).pow(0.5) + along(m.bias)
+
+    return body
+
+
+def gain_between_transposes(m, x):
+    dims = list(range(1, x.dim()))
+    variance = torch.var(x, dim=dims, keepdim=True, unbiased=False)
+    z = (x - x.mean(dim=dims, keepdim=True)) / torch.sqrt(variance + 1e-8)
+    return (m.weight * z.transpose(1, -1) + m.bias).transpose(1, -1)
+
+
+FROZEN, CHANNEL, GROUP = "batch_norm", "channel_norm", "group_norm"
 CASES = {
+    "whole sample": (whole_sample(lambda x: x.mean((1, 2, 3), True)), [GROUP]),
+    "whole sample, in steps": (whole_sample(lambda x: x.mean(1, True).mean((3, 2), True)), [GROUP]),
+    "whole sample, by sums": (whole_sample(lambda x: x.sum((1, 2, 3), True) / 64), [GROUP]),
+    "whole sample, with var": (
+        lambda m, x: F.relu(gain_between_transposes(m, m.conv(x))),
+        [f"{GROUP} + shift + relu"],
+    ),
+    "part of a sample": (whole_sample(lambda x: x.mean(1, True).mean(2, True)), []),
+    "whole batch": (whole_sample(lambda x: x.mean((0, 1, 2, 3), True)), []),
+    "mean of squared means": (
+        lambda m, x: (
+            (x - x.mean((1, 2, 3), True))
+            * (
+                (x - x.mean((1, 2, 3), True)).mean(1, True).square().mean((2, 3), True) + 0.1
+            ).rsqrt()
+        ),
+        [],
+    ),
+    "sum of a moment": (
+        lambda m, x: x * (x.square().mean(1, True).sum(1, True) / 4 + 0.1).rsqrt(),
+        [],
+    ),
     "detectron": (lambda m, x: F.relu(detectron(m, x) + x.sin()), [f"{FROZEN} + add + relu"]),
     "frozen, centred first": (
         lambda m, x: (x - along(m.mean)) / along((m.var + 0.1).sqrt()) * m.gamma + along(m.bias),

@@ -51,11 +51,13 @@ def test_parameters_for_each_sample(op):
 
 
 @each_op
-def test_stock_ops_where_there_are_no_kernels(op):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_stock_ops_where_there_are_no_kernels(op, compiled):
     case = trial(op, dtype=F64, activation="silu", residual="first")
     tensors = case.inputs(DEVICE)
+    function = torch.compile(case._ours, fullgraph=True, backend="aot_eager", disable=not compiled)
     with normops.disabled():
-        torch.testing.assert_close(case._results(case._ours, tensors), case.exact_results(tensors))
+        torch.testing.assert_close(case._results(function, tensors), case.exact_results(tensors))
     assert not usage()
 
 

@@ -9,7 +9,7 @@ KINDS = "holes", "right", "left"
 
 
 def drawn(kind: str, noise: Tensor) -> Tensor:
-    """Make a mask from normal noise. A batch of three or more has a sample with no valid position."""
+    """Make a mask from normal noise. A batch's third sample has no valid position."""
     flat = noise.flatten(1)
     lengths = (flat[:, :1].sigmoid() * flat.shape[1]).clamp(min=4)
     mask = torch.arange(flat.shape[1], device=flat.device) < lengths

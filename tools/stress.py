@@ -25,6 +25,7 @@ from normops._planner.tuning import VECTOR_BYTES, Tile
 from normops._runtime.device import hardware_of
 from normops._runtime.native import native
 
+from . import masks
 from .memory import LAYOUTS
 from .timing import executor_name
 from .trial import Trial
@@ -127,8 +128,13 @@ def runnable(trial: Trial, device: str) -> Trial:
 
 
 def _with_general_form(trial: Trial, rng: random.Random) -> Trial:
-    """Add what only rewritten graphs ask for, or what saves a bit mask."""
+    """Add a mask of positions, what only rewritten graphs ask for, or what saves a bit mask."""
     changes: dict[str, Any] = {}
+    if trial.op not in ("channel", "rms") and rng.random() < 0.3:
+        running = trial.running and (trial.op == "batch" or not trial.training)
+        dy_layout = None if trial.dy_layout == "expanded" else trial.dy_layout
+        mask = rng.choice(masks.KINDS)
+        return dataclasses.replace(trial, mask=mask, running=running, dy_layout=dy_layout)
     if rng.random() < 0.2:
         changes = {"activation": rng.choice(["relu", "leaky_relu"]), "residual": trial.layout}
     elif trial.parameters != "per_sample" and rng.random() < 0.4:

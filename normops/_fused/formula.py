@@ -26,6 +26,8 @@ def dtype_of(name: str | None, default: Tensor) -> torch.dtype:
 
 
 def no_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+    if torch.compiler.is_dynamo_compiling():  # Dynamo cannot ask, and these ops narrow nothing.
+        return contextlib.nullcontext()
     is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
@@ -133,7 +135,8 @@ def _unpacked(signs: Tensor, x: Tensor) -> Tensor:
 def forward(call: Call) -> tuple[Tensor | None, ...]:
     call, total = on_total(call)
     t, norm = call.tensors, call.norm
-    x, eps, terms = only_valid(shifted(t), t.mask), call.scalars.eps, list[Any]([None, None])
+    x, eps = only_valid(shifted(t), t.mask), call.scalars.eps
+    terms: list[Any] = [None, None]
     if norm.source == "input":
         centred, means, variance = moments(norm, x, t.mask)
         statistics = [*means, _rstd(norm, variance, eps)]

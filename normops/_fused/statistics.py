@@ -50,8 +50,7 @@ def moments(
         return Moments(count, count + input.sum(), count + input.sum())
     if _kernels_take(input):
         return Moments(count, *_Moments.apply(input, mask, count, norm))
-    with formula.no_autocast(input.device.type):
-        _, (mean, error), var = formula.moments(norm, formula.shifted(Tensors(input)), mask)
+    _, (mean, error), var = formula.moments(norm, formula.shifted(Tensors(input)), mask)
     mean = mean.to(count.dtype) + error
     return Moments(count, mean.view_as(count), var.view_as(count) * count.sign())
 
@@ -91,7 +90,8 @@ class _AllReduce(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
         ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
-        return total
+        # Dynamo in torch 2.11 loses the gradient of a result that was changed in place.
+        return total.clone() if torch.compiler.is_compiling() else total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -172,6 +172,8 @@ def _count(norm: Norm, x: Tensor, mask: Tensor | None) -> Tensor:
 def _kernels_take(x: Tensor) -> bool:
     """A compiler, a transform or a subclass must see the arithmetic."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or _compat.is_traced(x):
+        return False
+    if _compat.transforms_are_active():
         return False
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and gate.can_hold_op([x])
     return is_plain and route.serves(x) and not support.obstacle(x.device)

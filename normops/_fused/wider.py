@@ -17,8 +17,17 @@ def run(
     activation: str | None, negative_slope: Any, mask: Any, moments: Any, process_group: Any,
 ) -> Tensor:  # fmt: skip
     """Everything is checked before the collective, and before a buffer changes."""
-    tensors = x, weight, bias, running_mean, running_var, residual
-    options = name, groups, training, form, momentum, eps, canonical(activation), negative_slope
+    tensors: Any = x, weight, bias, running_mean, running_var, residual
+    options: Any = (
+        name,
+        groups,
+        training,
+        form,
+        momentum,
+        eps,
+        canonical(activation),
+        negative_slope,
+    )
     if isinstance(x, fx.Proxy):  # It has no shape to check, and a proxy of a mask may be None.
         return handle_torch_function(run, (x,), *tensors, *options, mask, moments, process_group)
     groups = statistics.checked_groups(x, groups if name == "group_norm" else None)

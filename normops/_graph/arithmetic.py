@@ -1,14 +1,14 @@
 """Find norms that a model writes out in arithmetic, by what they compute.
 
 Starting from a tensor x, each op that follows gets a polynomial in x, its moments over the
-channels, vectors with a value for each channel, and inverse roots. A norm is a node whose
-polynomial is `(x - mean) · rstd · weight + bias`, however the model has spelled that.
+channels or over a whole sample, vectors with a value for each channel, and inverse roots. A norm is
+a node whose polynomial is `(x - mean) · rstd · weight + bias`, however the model has spelled that.
 """
 
 import heapq
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import sympy
@@ -37,6 +37,8 @@ class Term(NamedTuple):
 
     polynomial: Any
     dims: tuple[int, ...]  # which of x's dimensions each of its own is
+    # The value is the polynomial's mean over these, which are only some of the norm's dimensions.
+    averaged: frozenset[int] = frozenset()
 
 
 class Root(NamedTuple):
@@ -50,7 +52,8 @@ class Root(NamedTuple):
 class Reader:
     """The polynomials that follow from one x. Its methods have the signatures of torch's ops."""
 
-    def __init__(self, x: Node, effects: Effects) -> None:
+    def __init__(self, x: Node, effects: Effects, over: Iterable[int]) -> None:
+        self.over = frozenset(over)  # the dimensions of x that the moments are over
         self.x, self.effects, self.channels = x, effects, value(x).shape[1]
         self.terms = {x: Term(X, tuple(range(value(x).dim())))}
         self.vectors: dict[Node, Any] = {}  # the polynomials of those that do not depend on x
@@ -93,7 +96,7 @@ class Reader:
         return symbol
 
     def _term(self, node: Any) -> Term:
-        if not (isinstance(node, Node) and node in self.terms):
+        if not (isinstance(node, Node) and node in self.terms) or self.terms[node].averaged:
             raise Unknown
         return self.terms[node]
 
@@ -104,7 +107,7 @@ class Reader:
         if not (isinstance(argument, Node) and self.effects.is_reliable(argument)):
             raise Unknown
         if argument in self.terms:
-            return self.terms[argument]
+            return self._term(argument)
         if argument not in self.vectors:
             if not self._is_vector(argument):
                 raise Unknown
@@ -175,7 +178,7 @@ class Reader:
         return self._combine(operator.truediv, input, other)
 
     def pow(self, input: Any, exponent: Any) -> Term:
-        polynomial, dims = self._operand(input)
+        polynomial, dims, _ = self._operand(input)
         if type(exponent) not in (int, float) or exponent not in (2, -1, 0.5, -0.5):
             raise Unknown
         if abs(exponent) == 0.5:
@@ -206,9 +209,14 @@ class Reader:
             return self._symbol(Root("centred", float(eps), running_var))
         raise Unknown
 
-    def _over_channels(self, input: Any, dim: Any) -> Term:
-        term, (axis,) = self._term(input), dim if isinstance(dim, list | tuple) else [dim]
-        if type(axis) is not int or term.dims[axis] != 1:
+    def _axes(self, term: Term, dim: Any) -> frozenset[int]:
+        axes = dim if isinstance(dim, list | tuple) else [dim]
+        if not axes or any(type(axis) is not int for axis in axes):
+            raise Unknown
+        return frozenset(term.dims[axis] for axis in axes)
+
+    def _over_set(self, input: Any, dim: Any) -> Term:
+        if self._axes(term := self._term(input), dim) != self.over:
             raise Unknown
         return term
 
@@ -226,18 +234,26 @@ class Reader:
         return self._mean(polynomial**2) - self._mean(polynomial) ** 2
 
     def mean(self, input: Any, dim: Any, keepdim: Any = False) -> Any:
-        polynomial, dims = self._over_channels(input, dim)
-        return keepdim is True and Term(self._mean(polynomial), dims)
+        """A model may average over one dimension after another."""
+        if not (isinstance(input, Node) and input in self.terms and keepdim is True):
+            raise Unknown
+        term = self.terms[input]
+        averaged, mean = term.averaged | self._axes(term, dim), self._mean(term.polynomial)
+        if averaged < self.over:
+            return term._replace(averaged=averaged)
+        return averaged == self.over and Term(mean, term.dims)
 
     def sum(self, input: Any, dim: Any, keepdim: Any = False) -> Any:
-        mean = self.mean(input, dim, keepdim)
-        return mean and Term(mean.polynomial * self.channels, mean.dims)
+        polynomial, dims, _ = self._over_set(input, dim)
+        sizes = [value(input).shape[dims.index(axis)] for axis in self.over]
+        is_known = keepdim is True and all(type(size) is int for size in sizes)
+        return is_known and Term(self._mean(polynomial) * math.prod(sizes), dims)
 
     def var(
         self, input: Any, dim: Any, unbiased: Any = True, keepdim: Any = False,
         correction: Any = None,
     ) -> Any:  # fmt: skip
-        polynomial, dims = self._over_channels(input, dim)
+        polynomial, dims, _ = self._over_set(input, dim)
         biased = unbiased is False or (type(correction) is int and correction == 0)
         return biased and keepdim is True and Term(self._variance(polynomial), dims)
 
@@ -253,7 +269,7 @@ class Reader:
     def normalize(
         self, input: Any, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: Any = None
     ) -> Term:
-        polynomial, dims = self._over_channels(input, dim)
+        polynomial, dims, _ = self._over_set(input, dim)
         if polynomial != X or type(p) not in (int, float) or p != 2 or out is not None:
             raise Unknown
         root = math.sqrt(self.channels)
@@ -264,7 +280,7 @@ class Reader:
         self, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None,
         eps: Any = 1e-5, cudnn_enable: Any = True,
     ) -> Term:  # fmt: skip
-        polynomial, dims = self._over_channels(input, [-1] * len(normalized_shape))
+        polynomial, dims, _ = self._over_set(input, list(range(-len(normalized_shape), 0)))
         rstd = self._rstd(self._variance(polynomial) + self._operand(eps).polynomial)
         scale, shift = self._operand(weight or 1).polynomial, self._operand(bias or 0).polynomial
         return Term((polynomial - self._mean(polynomial)) * rstd * scale + shift, dims)
@@ -272,7 +288,7 @@ class Reader:
     def rms_norm(
         self, input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None
     ) -> Term:
-        polynomial, dims = self._over_channels(input, [-1] * len(normalized_shape))
+        polynomial, dims, _ = self._over_set(input, list(range(-len(normalized_shape), 0)))
         if eps is None:
             eps = torch.finfo(torch.promote_types(value(input).dtype, torch.float32)).eps
         _check_squared(polynomial)
@@ -340,19 +356,29 @@ def norms(effects: Effects) -> Iterator[Match]:
     """Yield the norms that are written out. Of two that overlap, the earlier one wins."""
     inside: set[Node] = set()  # of the norms so far
     results: set[Node] = set()
+    has_sample_moments = any(map(_is_sample_moment, effects.position))
     for x in effects.position:
         fake = value(x)
         if x in inside or not (effects.is_reliable(x) and _has_channels(fake)):
             continue
-        reader = Reader(x, effects)
-        reader.follow()
-        for last in reversed(reader.terms):
-            if last in inside or last in results or not (found := _match(reader, last)):
-                continue
-            if inside.isdisjoint(found.inner) and results.isdisjoint(found.inner):
-                inside.update(found.inner)
-                results.add(last)
-                yield found
+        for over in [(1,), range(1, fake.dim())][: 1 + has_sample_moments]:
+            reader = Reader(x, effects, over)
+            reader.follow()
+            for last in reversed(reader.terms):
+                if last in inside or last in results or not (found := _match(reader, last)):
+                    continue
+                if inside.isdisjoint(found.inner) and results.isdisjoint(found.inner):
+                    inside.update(found.inner)
+                    results.add(last)
+                    yield found
+
+
+def _is_sample_moment(node: Node) -> bool:
+    """Only a graph that may have such a node is worth reading a second time."""
+    if name_of(node) not in ("mean", "sum", "var", "var_mean"):
+        return False
+    fake = value(node)[0] if isinstance(value(node), tuple) else value(node)
+    return isinstance(fake, Tensor) and all(type(n) is int and n == 1 for n in fake.shape[1:])
 
 
 def _has_channels(x: Tensor) -> bool:
@@ -373,12 +399,15 @@ def _feeds_linear_layers(last: Node, dims: tuple[int, ...]) -> bool:
 
 
 def _match(reader: Reader, last: Node) -> Match | None:
-    polynomial, dims = reader.terms[last]
+    polynomial, dims, _ = reader.terms[last]
     roots = [s for s in polynomial.free_symbols if isinstance(reader.meanings.get(s), Root)]
     permuted = dims != reader.terms[reader.x].dims
     if len(roots) != 1 or (permuted and not _feeds_linear_layers(last, dims)):
         return None
     root: Any = reader.meanings[roots[0]]
+    is_whole = len(reader.over) > 1
+    if is_whole and (root.form != "centred" or root.running_var or permuted):
+        return None
     polynomial = sympy.expand(polynomial)
     scale = polynomial.coeff(X * roots[0])
     if scale == 0:
@@ -403,8 +432,9 @@ def _match(reader: Reader, last: Node) -> Match | None:
         or any(value(t).requires_grad for t in running if t)
     ):
         return None
+    name = "group_norm" if is_whole else "batch_norm" if root.running_var else "channel_norm"
     return Match(
-        "batch_norm" if root.running_var else "channel_norm", tensors, 0, not root.running_var,
+        name, tensors, int(is_whole), not root.running_var,
         root.form, eps=root.eps, nodes=(last,),
         inner=tuple(inner), spelling=tuple(between), permutation=dims * permuted,
         factor=1.0 if math.isclose(factor, 1, rel_tol=1e-15) else float(factor),

@@ -146,7 +146,8 @@ def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
         store_tile(ptr.total, x, size, job, step, cfg)
     x, rest = shift_tile(x, params.shift, pivot, ptr, size, job, step, cfg)
     deviation = zero_edges(centre_tile(x, rest, size, job, step, cfg), size, job, step, cfg)
-    deviation, (linear, square, count) = only_valid(deviation, tiles, ptr), sums
+    deviation = only_valid(deviation, tiles, ptr)
+    linear, square, count = sums
     if ptr.mask is not None:
         count += count_valid(tiles.valid, cfg)
     linear += thread_sum(deviation, cfg)

@@ -16,15 +16,20 @@ def load_valid(ptr, size, job, step, cfg: tl.constexpr):
     """Return which of a tile's lanes are the job's own, and valid."""
     _, owned, lane = tile_position(size, job, step, cfg)
     row, _ = tile_start(job, step, cfg)
-    rows = row * size.row_chunks.to(tl.int64) + tl.arange(0, cfg.tile.rows)[:, None, None]
+    owned &= between(lane, job.begin, job.end, cfg)
+    rows = tl.arange(0, cfg.tile.rows)
+    position = row * size.row_chunks.to(tl.int64) + rows
     if cfg.tile.channels_last:
-        position = job.position + rows
+        # Loaded as a tile, the mask would get a layout of its own, and x would be converted to it.
+        flags = tl.load(ptr.mask + job.position + position, rows < job.rows - row, other=0)
+        flags = flags[:, None, None]
     else:
-        position = job.position + rows * size.span + lane * size.span_chunks.to(tl.int64)
+        position = job.position + position[:, None, None] * size.span
+        position += lane * size.span_chunks.to(tl.int64)
         position = position if cfg.tile.ragged else round_down(position, cfg)
         position += tl.arange(0, cfg.tile.span)[None, None, :]
-    owned &= between(lane, job.begin, job.end, cfg)
-    return tl.load(ptr.mask + position.broadcast_to(owned.shape), owned, other=0) != 0
+        flags = tl.load(ptr.mask + position.broadcast_to(owned.shape), owned, other=0)
+    return owned & (flags != 0)
 
 
 @triton.jit

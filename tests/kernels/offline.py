@@ -48,7 +48,7 @@ CASES = [
 
 
 def with_form(spec, form):
-    """`form` is an activation, "prelu" with a shift, "total" with a scale, or "bit mask"."""
+    """`form` is an activation, "prelu" with a shift, "total" with a scale, "bit mask" or "mask"."""
     x, vector, inputs, outputs = spec.inputs.x, spec.inputs.weight, {}, {}
     if form == "prelu":
         form, outputs = "leaky_relu", {"dprelu": spec.outputs.dweight}
@@ -65,6 +65,9 @@ def with_form(spec, form):
         form, inputs, outputs = "silu", {"scale": x}, {"dscale": x}
         if spec.direction == "forward":
             inputs, outputs = inputs | {"skip": x, "sum_shift": shift}, {"total": x}
+    elif form == "mask":
+        mask = layout.dense([x.shape[0], 1, *x.shape[2:]], "bool")._replace(slot=0)
+        form, inputs, spec = "silu", {"mask": mask}, spec._replace(statistics="packed")
     elif form == "bit mask":
         form, mask = "relu", signs_for(spec.norm, x)
         inputs, outputs = {"residual": x}, {"signs": mask}
@@ -219,6 +222,7 @@ def main(name, *files):
             in launcher.cluster_probe.warmup(grid=(1,), enable_fp_fusion=True).asm["ptx"]
         )
     cases = [(case, "silu") for case in read(map(Path, files)) or CASES]
+    cases += [(CASES[number], "mask") for number in (3, 10)]
     for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask"), (CASES[9], "total")]:
         for launch, kernel, types in [
             *kernels(case, False, hardware, form),

@@ -1,0 +1,158 @@
+"""A norm that runs tile by tile, on merged moments, is the norm of the whole tensor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import normops
+from normops import functional
+from normops.functional import Moments, merge_moments, moments
+from tools import masks, reference
+from tools.trial import SLOPE, Trial
+
+from .common import DEVICE, OPS, enabled, groups_for, randn, usage
+
+F64 = torch.float64
+TILES = [1, 0, 12, 4]
+each_op = pytest.mark.parametrize("op", OPS)
+
+
+def trial(op, samples=3, **changes):
+    defaults = {"activation": "silu", "residual": "first", "running": op == "batch"}
+    shape = samples, 4, 2, sum(TILES)
+    return Trial(op, shape, groups_for(op, 2), route="functional", **defaults | changes)
+
+
+def in_tiles(case):
+    def function(t):
+        names = [name for name in ("x", "residual", "mask") if name in t]
+        parts = [t[name].split(TILES, -1) for name in names]
+        tiles = [{name: parts[i][k] for i, name in enumerate(names)} for k in range(len(TILES))]
+        whole = merge_moments(
+            moments(tile["x"], case.groups, over_batch=case.op == "batch", mask=tile.get("mask"))
+            for tile in tiles
+        )
+        results = []
+        for number, tile in enumerate(tiles):
+            given = t | tile | ({"running_mean": None, "running_var": None} if number else {})
+            fusion = {"residual": tile.get("residual"), "mask": tile.get("mask"), "moments": whole}
+            fusion |= {"activation": case.activation, "negative_slope": SLOPE}
+            results.append(case.call(functional, given, **fusion))
+        return torch.cat(results, -1)
+
+    return function
+
+
+@each_op
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mean": 1e4},
+        {"mean": 1e4, "mask": "left", "layout": "last"},
+        {"samples": 1, "mask": "holes", "dtype": torch.bfloat16, "parameter_dtype": torch.float32},
+    ],
+)
+def test_tiles_are_as_accurate_as_one_call(op, changes):
+    case = trial(op, **changes)
+    tensors = case.inputs(DEVICE)
+    with enabled():
+        one_call = case._results(case._ours, tensors)
+        normops.reset_stats()
+        ours = case._results(in_tiles(case), tensors)
+    # Each of the three tiles with values has its moments, their gradient and its norm.
+    assert [sum(row[direction] for row in usage().values()) for direction in (0, 1)] == [9, 3]
+    case._compare(ours, case.exact_results(tensors), one_call)
+
+
+@each_op
+@pytest.mark.parametrize("way", ["disabled", "compile", "checkpoint", "autocast"])
+def test_wrapped_tiles(op, way):
+    case = trial(op, dtype=F64, mask="holes", running=False)
+    tensors, plain = case.inputs(DEVICE), in_tiles(case)
+    function = {
+        "disabled": normops.disabled()(plain),
+        "compile": torch.compile(plain, fullgraph=True, backend="aot_eager"),
+        "checkpoint": lambda t: checkpoint(plain, t, use_reentrant=False),
+        "autocast": torch.autocast(DEVICE)(plain),
+    }[way]
+    torch.compiler.reset()
+    with normops.disabled() if way == "disabled" else enabled():
+        torch.testing.assert_close(case._results(function, tensors), case.exact_results(tensors))
+    assert bool(usage()) == (way != "disabled")
+
+
+@each_op
+def test_double_backward(op):
+    case = trial(op, dtype=F64, mask="right", running=False)
+    tensors, results = case.inputs(DEVICE), []
+    leaves = [tensors[name].requires_grad_() for name in ("x", "weight", "bias")]
+    for scope, function in (enabled, in_tiles(case)), (normops.disabled, case._ours):
+        with scope():
+            first = torch.autograd.grad(function(tensors).sin().sum(), leaves, create_graph=True)
+            results.append(torch.autograd.grad(sum(t.square().sum() for t in first), leaves))
+    torch.testing.assert_close(*results)
+    assert usage()
+
+
+@pytest.mark.parametrize("scope", [enabled, normops.disabled])
+@pytest.mark.parametrize(
+    ("groups", "over_batch"), [(None, False), (2, False), (None, True), (2, True)]
+)
+@pytest.mark.parametrize("shape", [(3, 4, 5), (3, 4)])
+def test_the_moments_and_their_gradient(shape, groups, over_batch, scope):
+    x = randn(*shape, dtype=F64, grad=True)
+    sets = reference.as_sets("group", x, groups)
+    sets = sets.transpose(0, 1).flatten(1) if over_batch else sets
+    var, mean = torch.var_mean(sets, -1, correction=0)
+    expected = Moments(torch.full_like(mean, sets.shape[-1]), mean, var)
+    with scope():
+        ours = moments(x, groups, over_batch=over_batch)
+        gradients = [
+            torch.autograd.grad((m.mean * m.var + m.mean).sum(), x) for m in (ours, expected)
+        ]
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*gradients)
+    assert bool(usage()) == (scope is enabled)
+
+
+@pytest.mark.parametrize("scope", [enabled, normops.disabled])
+def test_an_empty_set_has_zeros(scope):
+    x, mask = randn(3, 4, 9), masks.drawn("holes", randn(3, 1, 9))
+    with scope():
+        assert not torch.stack(moments(x, 2, mask=mask))[:, 2].any()
+
+
+def test_a_transform_of_the_weight_alone():
+    x, weight = randn(2, 4, 6, dtype=F64), randn(4, dtype=F64)
+    expected = torch.func.grad(lambda w: F.group_norm(x, 2, w).sin().sum())(weight)
+    with enabled():
+        ours = torch.func.grad(
+            lambda w: functional.group_norm(x, 2, w, moments=moments(x, 2)).sin().sum()
+        )(weight)
+    torch.testing.assert_close(ours, expected)
+
+
+def test_a_fused_model_that_takes_moments():
+    class Tiled(torch.nn.Module):
+        def forward(self, x):
+            whole = merge_moments([moments(tile, 2) for tile in x.chunk(2, -1)])
+            return functional.group_norm(x, 2, moments=whole)
+
+    x = randn(2, 4, 6, dtype=F64)
+    with enabled():
+        torch.testing.assert_close(normops.fuse(Tiled())(x), reference.norm("group", x, 2))
+    assert usage()["group"][0] == 2
+
+
+def test_messages():
+    x = randn(2, 4, 5)
+    with pytest.raises(ValueError, match=r"moments must have the shape \(4,\), not \(2, 4\)"):
+        functional.batch_norm(x, None, None, training=True, moments=moments(x))
+    with pytest.raises(ValueError, match="divide the 4 channels"):
+        moments(x, 3)
+    with pytest.raises(TypeError, match="expected Moments"):
+        merge_moments(moments(x))
+    for parts in [], [moments(x), moments(x, 2)]:
+        with pytest.raises(ValueError, match="one or more Moments of one shape"):
+            merge_moments(parts)
