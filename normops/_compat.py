@@ -126,6 +126,8 @@ def forget_dispatch(op: Any) -> None:
 
 # Modes, transforms and tracing
 
+transforms_are_active = _C._are_functorch_transforms_active
+
 
 def has_tangent(tensors: Sequence[Tensor | None]) -> bool:
     return forward_ad._current_level >= 0 and any(
@@ -338,9 +340,6 @@ def new_symbol(mode: Any, name: str, value: int, is_size: bool) -> Any:
     return sizes.create_symintnode(
         create(value, ConstantSource(name), DimDynamic.DYNAMIC), hint=value
     )
-
-
-transforms_are_active = torch._C._are_functorch_transforms_active
 
 
 def hint(size: Any) -> int:

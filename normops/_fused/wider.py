@@ -37,7 +37,7 @@ def run(
     is_local = moments is None and process_group is None
     # The kernel averages InstanceNorm's running statistics over all samples, empty ones too.
     if not training or (is_local and (pooled or running_mean is None)):
-        return route.run(*tensors, *options, mask)
+        return route.run(*tensors, *options, mask=mask)
 
     if moments is None:
         moments = statistics.moments(
