@@ -17,17 +17,8 @@ def run(
     activation: str | None, negative_slope: Any, mask: Any, moments: Any, process_group: Any,
 ) -> Tensor:  # fmt: skip
     """Everything is checked before the collective, and before a buffer changes."""
-    tensors: Any = x, weight, bias, running_mean, running_var, residual
-    options: Any = (
-        name,
-        groups,
-        training,
-        form,
-        momentum,
-        eps,
-        canonical(activation),
-        negative_slope,
-    )
+    tensors = x, weight, bias, running_mean, running_var, residual
+    options = name, groups, training, form, momentum, eps, canonical(activation), negative_slope
     if isinstance(x, fx.Proxy):  # It has no shape to check, and a proxy of a mask may be None.
         return handle_torch_function(run, (x,), *tensors, *options, mask, moments, process_group)
     groups = statistics.checked_groups(x, groups if name == "group_norm" else None)
@@ -37,7 +28,8 @@ def run(
     is_local = moments is None and process_group is None
     # The kernel averages InstanceNorm's running statistics over all samples, empty ones too.
     if not training or (is_local and (pooled or running_mean is None)):
-        return route.run(*tensors, *options, mask=mask)
+        arguments: Any = *tensors, *options, mask
+        return route.run(*arguments)
 
     if moments is None:
         moments = statistics.moments(
