@@ -416,6 +416,16 @@ def interpolated(function: Any, args: Any, kwargs: Any) -> Tensor:
     return fake.to(result.dtype, memory_format=torch._prims_common.suggest_memory_format(result))
 
 
+_UNTAGGED = re.compile(
+    r"aten::(_prelu_kernel|leaky_relu|hardswish|log_sigmoid_forward|glu|floor_divide)\b"
+)
+
+
+def _is_pointwise(op: Any) -> bool:
+    """Some ops lay their result out as a pointwise op does, but lack the tag."""
+    return torch.Tag.pointwise in op.tags or bool(_UNTAGGED.match(op.name()))
+
+
 def _with_real_strides(op: Any, args: Any, kwargs: Any) -> Any:
     """Ask the real op for its result's layout, unless all its tensors are plainly contiguous.
 
@@ -426,7 +436,7 @@ def _with_real_strides(op: Any, args: Any, kwargs: Any) -> Any:
     tensors = [t for t in tree_leaves((args, fake)) if type(t) is FakeTensor and t.dim() in (4, 5)]
     # A batch of one matters only where its stride is not the largest.
     sizes = (size for t in tensors for size in t.shape[_order(t)[0] == 0 :])
-    may_err = torch.Tag.pointwise not in op.tags or 1 in map(hint, sizes)
+    may_err = not _is_pointwise(op) or 1 in map(hint, sizes)
     is_plain = all(_order(t) == sorted(_order(t)) for t in tensors)
     if is_plain or not may_err or tensors[-1] is not fake:
         return results
@@ -483,7 +493,7 @@ class watching_ops(TorchDispatchMode):
             return _viewed(*args)
         if op is torch.ops.aten.native_group_norm.default:
             return _group_norm(*args)
-        infers = torch.Tag.pointwise in op.tags or _INFERS_A_FORMAT.match(op.name())
+        infers = _is_pointwise(op) or _INFERS_A_FORMAT.match(op.name())
         if infers and is_pure_op(op) and not draws:
             return _with_real_strides(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import normops
+from normops import _compat
 from normops._aten import channels_first
 from normops._graph import blindness
 from tools import layouts
@@ -165,3 +166,23 @@ def test_parameters_gradients_have_stocks_strides(kind, monkeypatch):
         strides.append([gradient.stride() for gradient in gradients])
     assert strides[0] == strides[1]
     assert "channels last" in {row.layout for row in report.rows if row.direction == "backward"}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.prelu(x, x.new_ones(4)),
+        lambda x: x // 2,
+        F.leaky_relu,
+        F.hardswish,
+        F.logsigmoid,
+        F.glu,
+        F.silu,
+    ],
+)
+def test_a_fake_activation_has_real_strides_in_a_dimension_of_one(function):
+    for strides in (16, 4, 16, 1), (16, 1, 4, 4), (16, 4, 4, 1):
+        real = function(torch.empty_strided((3, 4, 1, 4), strides, device=DEVICE).fill_(1))
+        with _compat.fake_mode(), _compat.watching_ops(lambda *_: None):
+            fake = function(torch.empty_strided((3, 4, 1, 4), strides, device=DEVICE))
+        assert fake.stride() == real.stride()
