@@ -15,6 +15,7 @@ from .._planner import signs
 from .._planner.spec import Norm, source_of
 from .._runtime import support
 from . import ops, schemas, stock
+from .errors import check_channels, checked_residual
 
 _fused_norm, _GRAPH_OPERANDS = schemas.fused_norm.op, (None,) * (len(NAMES) - 7)
 _X, _SIGNS = int(Saves.X), int(Saves.X | Saves.SIGNS)
@@ -56,7 +57,7 @@ def run(
     if residual is not None:
         residual = checked_residual(residual, input)
     if name == "channel_norm":
-        _check_channels(input, weight, bias)
+        check_channels(input, weight, bias)
     elif name != "batch_norm" and weight is not None and bias is not None:  # noqa: SIM102
         if weight.dim() + bias.dim() == 3:
             # In 16 bits, the shared one's gradient would be rounded before its sum over samples.
@@ -108,33 +109,3 @@ def _knows_only_stock(tensors: tuple[Any, ...]) -> bool:
 def _has_hook(kind: type) -> bool:
     no_hook = torch.nn.Parameter.__torch_function__
     return getattr(kind, "__torch_function__", no_hook) is not no_hook
-
-
-def _check_channels(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
-    """No stock op takes these arguments, so the errors must be our own."""
-    if x.dim() < 2:
-        raise ValueError(f"input must have the shape (N, C, ...), not {tuple(x.shape)}")
-    if not x.is_floating_point():
-        raise TypeError(f"input must have a floating-point dtype, not {x.dtype}")
-    for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None and parameter.shape != x.shape[1:2]:
-            raise ValueError(
-                f"{name} must have the shape {tuple(x.shape[1:2])}, not {tuple(parameter.shape)}"
-            )
-
-
-def checked_residual(residual: Tensor, x: Tensor) -> Tensor:
-    """The kernels take a residual in x's dtype or in its accumulation type."""
-    if residual.shape != x.shape:
-        raise ValueError(
-            f"residual must have the input's shape {tuple(x.shape)}, not {tuple(residual.shape)}"
-        )
-    if residual.device != x.device:
-        raise ValueError(
-            f"residual must be on the input's device {x.device}, not {residual.device}"
-        )
-    if residual.dtype == x.dtype:
-        return residual
-    if not residual.is_floating_point():
-        raise TypeError(f"residual must have a floating-point dtype, not {residual.dtype}")
-    return residual.to(torch.promote_types(x.dtype, torch.float32))

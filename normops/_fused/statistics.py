@@ -4,21 +4,19 @@ They are fp64, so that the means of parts far from zero still differ by what the
 """
 
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .. import _compat
 from .._kernels.arguments import Scalars
 from .._operands import Tensors
-from .._planner.spec import ITEMSIZE, Norm
+from .._planner.spec import Norm
 from .._runtime import gate, support
-from .._runtime.signature import name_of
 from . import formula, route, schemas
+from .errors import checked_groups, checked_mask
 
 
 class Moments(NamedTuple):
@@ -72,30 +70,6 @@ def merged(parts: Moments) -> Moments:
     mean = (share * means).sum(0)
     mean = mean + (share * (means - mean)).sum(0)  # Equal means then merge exactly.
     return Moments(count, mean, (share * (variances + (means - mean).square())).sum(0))
-
-
-def shared(local: Moments, group: Any) -> Moments:
-    """Merge the moments of all ranks, in the same order on each."""
-    own = torch.stack([each.to(_exact_type(each)) for each in local])
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    # A sum with zeros gathers exactly, and unlike a gather, every backend has its transpose.
-    rows = _AllReduce.apply(
-        torch.constant_pad_nd(own[None], (0, 0) * own.dim() + (rank, ranks - rank - 1)), group
-    )
-    return merged(Moments(rows[:, 0].detach(), rows[:, 1], rows[:, 2]))
-
-
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        # Dynamo in torch 2.11 loses the gradient of a result that was changed in place.
-        return total.clone() if torch.compiler.is_compiling() else total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllReduce.apply(gradient, ctx.group), None
 
 
 class _Moments(torch.autograd.Function):
@@ -177,34 +151,6 @@ def _kernels_take(x: Tensor) -> bool:
         return False
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and gate.can_hold_op([x])
     return is_plain and route.serves(x) and not support.obstacle(x.device)
-
-
-def checked_groups(x: Tensor, groups: Any) -> int:
-    if x.dim() < 2 or not x.shape[1]:
-        raise ValueError(f"input must have the shape (N, C, ...), not {tuple(x.shape)}")
-    if name_of(x.dtype) not in ITEMSIZE:
-        raise TypeError(f"input must have a floating-point dtype, not {x.dtype}")
-    groups = x.shape[1] if groups is None else operator.index(groups)
-    if groups < 1 or x.shape[1] % groups:
-        raise ValueError(f"num_groups must divide the {x.shape[1]} channels, and {groups} does not")
-    return groups
-
-
-def checked_mask(x: Tensor, mask: Any) -> Tensor | None:
-    """Return the mask with every position of x."""
-    if mask is None:
-        return None
-    shape = x.shape[0], 1, *x.shape[2:]
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-        kind = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-        raise TypeError(f"mask must be a tensor of the dtype torch.bool, not {kind}")
-    if mask.dim() != x.dim() or any(a != b and a != 1 for a, b in zip(mask.shape, shape)):  # noqa: B905
-        raise ValueError(
-            f"mask must have the shape {shape}, or 1 in place of a size, not {tuple(mask.shape)}"
-        )
-    if mask.device != x.device:
-        raise ValueError(f"mask must be on the input's device {x.device}, not {mask.device}")
-    return mask if mask.shape == shape else mask.expand(shape).contiguous()
 
 
 def checked_moments(given: Any) -> Moments:

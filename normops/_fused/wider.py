@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from torch.overrides import handle_torch_function
 
 from .._activations import canonical
-from . import route, statistics
+from . import errors, ranks, route, statistics
 from .statistics import Moments
 
 
@@ -21,10 +21,10 @@ def run(
     options = name, groups, training, form, momentum, eps, canonical(activation), negative_slope
     if isinstance(x, fx.Proxy):  # It has no shape to check, and a proxy of a mask may be None.
         return handle_torch_function(run, (x,), *tensors, *options, mask, moments, process_group)
-    groups = statistics.checked_groups(x, groups if name == "group_norm" else None)
-    mask, pooled = statistics.checked_mask(x, mask), name == "batch_norm"
-    _check_vectors(x, weight, bias, running_mean, running_var, pooled, training)
-    residual = None if residual is None else route.checked_residual(residual, x)
+    groups = errors.checked_groups(x, groups if name == "group_norm" else None)
+    mask, pooled = errors.checked_mask(x, mask), name == "batch_norm"
+    errors.check_vectors(x, weight, bias, running_mean, running_var, pooled, training)
+    residual = None if residual is None else errors.checked_residual(residual, x)
     is_local = moments is None and process_group is None
     # The kernel averages InstanceNorm's running statistics over all samples, empty ones too.
     if not training or (is_local and (pooled or running_mean is None)):
@@ -38,8 +38,9 @@ def run(
     else:
         moments = _checked(moments, x, groups, pooled)
     if process_group is not None:
-        moments = statistics.shared(moments, process_group)
-    rstd = torch.where(moments.count > 0, moments.var + eps, 1).rsqrt()
+        moments = ranks.shared(moments, process_group)
+    spread = moments.var + eps  # An empty set's rstd must be finite, also with an eps of 0.
+    rstd = torch.where((moments.count > 0) | (spread > 0), spread, 1).rsqrt()
     mean, rstd = (statistics.by_channel(each, x) for each in (moments.mean, rstd))
     y = statistics.line(
         x, mean, rstd if weight is None else rstd * weight,
@@ -72,30 +73,3 @@ def _checked(given: Any, x: Tensor, groups: int, pooled: bool) -> Moments:
     if any(each.device != x.device for each in moments):
         raise ValueError(f"moments must be on the input's device {x.device}")
     return moments
-
-
-def _check_vectors(
-    x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, pooled: bool,
-    training: Any,
-) -> None:  # fmt: skip
-    """No stock op sees these arguments, so the errors must be our own."""
-    if type(training) is not bool:
-        raise TypeError(f"the flag for training must be a bool, not {type(training).__name__}")
-    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
-        raise ValueError("running_mean and running_var go together, and evaluation needs both")
-    named = {
-        "weight": weight,
-        "bias": bias,
-        "running_mean": running_mean,
-        "running_var": running_var,
-    }
-    for name, vector in named.items():
-        if vector is None:
-            continue
-        by_sample = name in ("weight", "bias") and not pooled and vector.dim() == 2
-        shape = x.shape[0 if by_sample else 1 : 2]
-        if vector.shape != shape or vector.device != x.device:
-            raise ValueError(
-                f"{name} must have the shape {tuple(shape)} on {x.device}, "
-                f"not {tuple(vector.shape)} on {vector.device}"
-            )
