@@ -20,7 +20,8 @@ def run(
     tensors = x, weight, bias, running_mean, running_var, residual
     options = name, groups, training, form, momentum, eps, canonical(activation), negative_slope
     if isinstance(x, fx.Proxy):  # It has no shape to check, and a proxy of a mask may be None.
-        return handle_torch_function(run, (x,), *tensors, *options, mask, moments, process_group)
+        everything: Any = *tensors, *options, mask, moments, process_group
+        return handle_torch_function(run, (x,), *everything)
     groups = errors.checked_groups(x, groups if name == "group_norm" else None)
     mask, pooled = errors.checked_mask(x, mask), name == "batch_norm"
     errors.check_vectors(x, weight, bias, running_mean, running_var, pooled, training)
