@@ -79,9 +79,8 @@ def test_a_repeated_call_runs_no_python(name, options):
             step(name, x, weight)
         finally:
             sys.setprofile(None)
-    allowed = (
-        {"_fused/route.py", "_activations.py", "_compat.py"} if name == "functional" else set()
-    )
+    routing = {"_fused/route.py", "_fused/errors.py", "_activations.py", "_compat.py"}
+    allowed = routing if name == "functional" else set()
     if not ON_GPU:  # the interpreter is Python
         allowed |= {
             "_runtime/native.py",
