@@ -86,10 +86,10 @@ def moments(
     return sets, means, variance
 
 
-def blended(old: Tensor, new: Tensor, momentum: float, mask: Tensor | None) -> Tensor:
-    """Return a running statistic's next value. It stays unless two positions are valid."""
+def blended(old: Tensor, new: Tensor, momentum: float, count: Tensor | None) -> Tensor:
+    """Return a running statistic's next value. It stays where a count is below two."""
     updated = (1 - momentum) * old.to(new.dtype) + momentum * new
-    return updated if mask is None else torch.where(mask.sum() > 1, updated, old)
+    return updated if count is None else torch.where(count > 1, updated, old)
 
 
 def _rstd(norm: Norm, variance: Tensor, eps: float) -> Tensor:

@@ -53,7 +53,8 @@ def _without_mutation(call: Call) -> tuple[Tensor, Tensor | None]:
     y, total, _, _, *terms = schemas.forward(Call(tensors, norm, call.scalars, others))
     if tracks:
         pairs = zip(buffers, terms, strict=True)
-        updated = [formula.blended(old, new, momentum, tensors.mask) for old, new in pairs]
+        count = None if tensors.mask is None else tensors.mask.sum()
+        updated = [formula.blended(old, new, momentum, count) for old, new in pairs]
         _compat.foreach_copy(buffers, updated)  # A compiler then updates both in one launch.
     return y, total
 

@@ -150,8 +150,10 @@ def _masked(call: Call) -> Tensor:
     tracks = call.norm.source == "input" and t.running_mean is not None
     others = {"tracks": tracks, "applies": True}
     y, _, _, _, *terms = formula.forward(call._replace(others=others))
-    for buffer, term in zip((t.running_mean, t.running_var), terms, strict=True) if tracks else ():
-        buffer.copy_(formula.blended(buffer, term, momentum, t.mask))
+    if tracks:
+        count = t.mask.sum()
+        for buffer, term in zip((t.running_mean, t.running_var), terms, strict=True):
+            buffer.copy_(formula.blended(buffer, term, momentum, count))
     return y
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, fx
 from torch.overrides import handle_torch_function
 
 from .._activations import canonical
-from . import errors, ranks, route, statistics
+from . import errors, formula, ranks, route, statistics
 from .statistics import Moments
 
 
@@ -58,10 +58,10 @@ def _update(running_mean: Tensor, running_var: Tensor, moments: Moments, momentu
     count, mean, var = (torch.atleast_2d(each.detach()) for each in moments)
     has_variance = count > 1
     samples = has_variance.sum(0)
+    values = torch.where(has_variance, count, 0).sum(0)
     for buffer, terms in (running_mean, mean), (running_var, var * count / (count - 1)):
         new = torch.where(has_variance, terms, 0).sum(0) / samples
-        old = buffer.to(new.dtype)
-        buffer.copy_(torch.where(samples > 0, (1 - momentum) * old + momentum * new, old))
+        buffer.copy_(formula.blended(buffer, new, momentum, values))
 
 
 def _checked(given: Any, x: Tensor, groups: int, pooled: bool) -> Moments:

@@ -60,6 +60,11 @@ class Match:
         return Norm(self.name, self.groups, source_of(self.training), self.form, self.activation)
 
     @property
+    def is_spelled(self) -> bool:
+        """Whether the model writes the norm out, and calls none of stock's three."""
+        return self.nodes[0].target not in NORMS
+
+    @property
     def scalars(self) -> Scalars:
         return Scalars(self.eps, self.momentum, self.negative_slope, self.total_factor)
 

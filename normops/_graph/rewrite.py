@@ -39,7 +39,7 @@ def rewrite(
         )
         if is_short and not found.gathered:
             raise Skipped("it has one pass over short sets too, and fuses with its neighbours")
-        if found.spelling and found.nodes[0].target not in patterns.NORMS and not found.gathered:
+        if found.is_spelled and not found.gathered:
             raise Skipped("it is written out, and fuses with its neighbours")
         if found.tensors.running_mean and not may_update:
             raise Skipped("it updates buffers inside a subgraph that must not")

@@ -12,7 +12,7 @@ from .._runtime.signature import name_of
 from . import edits, strides
 from .dtypes import narrowed
 from .effects import Effects, asks_for_shape, storages, value
-from .patterns import NORMS, Match
+from .patterns import Match
 
 Replaced = dict[Node, Node]  # the node that now has each result
 
@@ -75,7 +75,7 @@ def _needs_copy(found: Match, effects: Effects) -> set[str]:
         "weight": not differentiated
         or found.name == "instance_norm"
         or is_cast
-        or _is_spelled(found),
+        or found.is_spelled,
         "bias": recomputes or found.gain or tensors.scale,
         "offset": recomputes or tensors.scale,
         "scale": not first.requires_grad,
@@ -89,10 +89,6 @@ def _needs_copy(found: Match, effects: Effects) -> set[str]:
         and (effects.is_exposed(node) or effects.is_written([node], found.nodes[-1]))
         and (found.eager or not isinstance(value(node), torch.nn.Parameter))
     }
-
-
-def _is_spelled(found: Match) -> bool:
-    return found.nodes[0].target not in NORMS
 
 
 def _copied_by_kernel(found: Match, copied: set[str]) -> dict[str, int]:
