@@ -54,6 +54,8 @@ below_autograd = _C._AutoDispatchBelowAutograd
 privateuse1_name = _C._get_privateuse1_backend_name
 foreach_copy, foreach_add = torch._foreach_copy_, torch._foreach_add_
 dispatch_table = _C._dispatch_dump
+version_of = operator.attrgetter("_version")
+has_dispatch_mode = _C._len_torch_dispatch_stack
 DispatchKey, DispatchKeySet = _C.DispatchKey, _C.DispatchKeySet
 
 
@@ -173,6 +175,25 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+# Collectives. Unlike the public ones, these ops can be traced, and they know a group by its name.
+
+SYNC_FUNCTION: Any = torch.nn.modules._functions.SyncBatchNorm
+
+
+def group_named(name: str) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
+def all_gather(tensor: Tensor, group: str) -> Tensor:
+    ops, ranks = torch.ops._c10d_functional, group_named(group).size()
+    return ops.wait_tensor.default(ops.all_gather_into_tensor.default(tensor[None], ranks, group))
+
+
+def all_reduce(tensor: Tensor, group: str) -> Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor.default(ops.all_reduce.default(tensor.contiguous(), "sum", group))
+
+
 # Dynamo and Inductor
 
 
@@ -279,7 +300,7 @@ HAS_TORCH_FUNCTION = (
 )  # fmt: skip
 SETTINGS = (
     _C._is_tracing, _C._get_tracing_state, _C._get_cudnn_enabled, _C._get_deterministic_algorithms,
-    _C._are_functorch_transforms_active, _C._is_any_autocast_enabled,
+    _C._are_functorch_transforms_active, _C._is_any_autocast_enabled, privateuse1_name,
 )  # fmt: skip
 set_grad_enabled, log_api_usage = _C._set_grad_enabled, _C._log_api_usage_once
 weight_norm = torch._weight_norm

@@ -87,6 +87,7 @@ INTERNAL = (
     "rstd",
     "signs",  # one bit for each value of the activation's input, in x's memory order
     "rank_mean", "rank_rstd", "sum_dy", "sum_dy_xmu", "counts",  # SyncBatchNorm exchanges these.
+    "moments", "merged", "dmoments",  # Tiles and other ranks exchange these.
     "scratch", "counters",
 )  # fmt: skip
 FIELDS = tuple(

@@ -141,7 +141,7 @@ def test_instance_norms_running_statistics_skip_empty_samples():
         y = functional.instance_norm(x, *buffers, mask=mask)
         torch.testing.assert_close(y, functional.instance_norm(x, mask=mask))
     torch.testing.assert_close(buffers, expected)
-    assert usage()["instance"][0] == 2
+    assert usage()["instance"][0] == 3
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 3, 5), (2, 1, 1, 5), (2, 1, 1, 1)])

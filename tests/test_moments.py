@@ -1,15 +1,19 @@
 """A norm that runs tile by tile, on merged moments, is the norm of the whole tensor."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import normops
 from normops import functional
+from normops._fused import schemas, steps
 from normops.functional import Moments, merge_moments, moments
-from tools import masks, reference
-from tools.trial import SLOPE, Trial
+from tools import masks, parts, reference
+from tools.trial import Trial
 
 from .common import DEVICE, OPS, enabled, groups_for, randn, usage
 
@@ -25,23 +29,10 @@ def trial(op, samples=3, **changes):
 
 
 def in_tiles(case):
-    def function(t):
-        names = [name for name in ("x", "residual", "mask") if name in t]
-        parts = [t[name].split(TILES, -1) for name in names]
-        tiles = [{name: parts[i][k] for i, name in enumerate(names)} for k in range(len(TILES))]
-        whole = merge_moments(
-            moments(tile["x"], case.groups, over_batch=case.op == "batch", mask=tile.get("mask"))
-            for tile in tiles
-        )
-        results = []
-        for number, tile in enumerate(tiles):
-            given = t | tile | ({"running_mean": None, "running_var": None} if number else {})
-            fusion = {"residual": tile.get("residual"), "mask": tile.get("mask"), "moments": whole}
-            fusion |= {"activation": case.activation, "negative_slope": SLOPE}
-            results.append(case.call(functional, given, **fusion))
-        return torch.cat(results, -1)
+    def norm(t, **given):
+        return case.call(functional, t, **case.fusion(t), **given)
 
-    return function
+    return lambda t: parts.in_tiles(norm, t, TILES, **case.kind)
 
 
 @each_op
@@ -60,8 +51,8 @@ def test_tiles_are_as_accurate_as_one_call(op, changes):
         one_call = case._results(case._ours, tensors)
         normops.reset_stats()
         ours = case._results(in_tiles(case), tensors)
-    # Each of the three tiles with values has its moments, their gradient and its norm.
-    assert [sum(row[direction] for row in usage().values()) for direction in (0, 1)] == [9, 3]
+    # Each of the three tiles with values takes two steps each way, and there is one merge.
+    assert [sum(row[direction] for row in usage().values()) for direction in (0, 1)] == [7, 6]
     case._compare(ours, case.exact_results(tensors), one_call)
 
 
@@ -142,7 +133,71 @@ def test_a_fused_model_that_takes_moments():
     x = randn(2, 4, 6, dtype=F64)
     with enabled():
         torch.testing.assert_close(normops.fuse(Tiled())(x), reference.norm("group", x, 2))
-    assert usage()["group"][0] == 2
+    assert usage()["group"][0] == 4
+
+
+@each_op
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tiles": (5, 12), "residual": None},
+        {"tiles": (5, 12), "activation": None, "parameters": "none", "lone_rank": True},
+        {"lone_rank": True, "mask": "holes", "mean": 1e4},
+        {"lone_rank": True, "input_gradient": False, "parameters": "bias", "activation": None},
+    ],
+)
+def test_against_fp64(op, layout, changes):
+    trial(op, layout=layout, **changes).check(DEVICE)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_dx_is_written_once_by_the_first_norm_that_takes_a_tile(calls):
+    """An optimizer changes the parameters as soon as it can, which is before dx is written."""
+    x, weight, bias = (randn(*shape, dtype=F64, grad=True) for shape in [(2, 4, 6), (4,), (4,)])
+    (expected,) = torch.autograd.grad(F.silu(F.group_norm(x, 2, weight, bias)).sum() * calls, x)
+    for parameter in (weight, bias):
+        parameter.register_post_accumulate_grad_hook(lambda p: p.data.zero_() is None or None)
+    with enabled(), mock.patch.object(steps, "sums", wraps=steps.sums) as sums:
+        own = moments(x, 2)
+        norm = [x, 2, weight, bias]
+        ys = [functional.group_norm(*norm, activation="silu", moments=own) for _ in range(calls)]
+        sum(ys).sum().backward()
+    torch.testing.assert_close(x.grad, expected)
+    assert sum("out" in call.args[0].others["wanted"] for call in sums.mock_calls) == calls - 1
+
+
+def test_given_moments_need_no_count():
+    x, given = randn(2, 4, 6, dtype=F64), Moments(*randn(3, 2, dtype=F64).abs())
+    expected = (x.view(2, 2, -1) - given.mean[:, None]) * (given.var[:, None] + 1e-5).rsqrt()
+    with enabled():
+        y = functional.group_norm(x, 2, moments=given._replace(count=given.count * 0))
+    torch.testing.assert_close(y, expected.view_as(x))
+    assert usage() == {"group": (1, 0, {})}
+
+
+def test_opcheck():
+    calls = {}
+
+    class Noted(TorchDispatchMode):
+        def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+            if op.namespace == "normops" and args[0].numel():
+                calls[op] = [a.detach() if torch.is_tensor(a) else a for a in args]
+            return op(*args, **(kwargs or {}))
+
+    case = trial("batch", dtype=F64, mask="holes")
+    tensors = {name: t.nan_to_num() for name, t in case.inputs(DEVICE).items()}
+    with enabled(), parts.lone_rank() as group:
+        with Noted():
+            case._results(in_tiles(case), tensors)
+        assert len(calls) == len(steps.OVERRIDES)
+        operands = case._operands(tensors)._replace(running_mean=None, running_var=None)
+        operands.x.requires_grad_()
+        call = steps.normalize.op.parse(calls[steps.normalize.op.op])
+        call = call._replace(tensors=operands, others={"group": group.group_name})
+        calls[schemas.shared_norm.op] = schemas.shared_norm.arguments(call)
+        for op, args in calls.items():
+            torch.library.opcheck(op, args)
 
 
 def test_messages():
@@ -153,6 +208,6 @@ def test_messages():
         moments(x, 3)
     with pytest.raises(TypeError, match="expected Moments"):
         merge_moments(moments(x))
-    for parts in [], [moments(x), moments(x, 2)]:
+    for wrong in [], [moments(x), moments(x, 2)]:
         with pytest.raises(ValueError, match="one or more Moments of one shape"):
-            merge_moments(parts)
+            merge_moments(wrong)

@@ -128,16 +128,22 @@ def runnable(trial: Trial, device: str) -> Trial:
 
 
 def _with_general_form(trial: Trial, rng: random.Random) -> Trial:
-    """Add a mask of positions, what only rewritten graphs ask for, or what saves a bit mask."""
+    """Add tiles, a rank, a mask, what only rewritten graphs ask for, or what saves a bit mask."""
     changes: dict[str, Any] = {}
-    if trial.op not in ("channel", "rms") and rng.random() < 0.3:
+    has_sets = trial.op not in ("channel", "rms")
+    if in_parts := has_sets and trial.training and rng.random() < 0.25:
+        cut, tiled = rng.randint(1, trial.shape[-1] - 1), rng.random() < 0.7
+        tiles = (cut, trial.shape[-1] - cut) if tiled else ()
+        lone_rank = not tiled or rng.random() < 0.2
+        trial = dataclasses.replace(trial, tiles=tiles, lone_rank=lone_rank, choice=None)
+    if has_sets and rng.random() < 0.3:
         running = trial.running and (trial.op == "batch" or not trial.training)
         dy_layout = None if trial.dy_layout == "expanded" else trial.dy_layout
         mask = rng.choice(masks.KINDS)
         return dataclasses.replace(trial, mask=mask, running=running, dy_layout=dy_layout)
     if rng.random() < 0.2:
         changes = {"activation": rng.choice(["relu", "leaky_relu"]), "residual": trial.layout}
-    elif trial.parameters != "per_sample" and rng.random() < 0.4:
+    elif trial.parameters != "per_sample" and not in_parts and rng.random() < 0.4:
         by_sample = trial.op in ("group", "instance") and trial.training
         changes = {"shift": rng.choice([None, "shared", "per_sample" if by_sample else "shared"])}
         changes["input_gradient"] = True  # which the shift's is judged by
@@ -156,7 +162,8 @@ def trials(rng: random.Random, most_values: int, kin: int) -> Iterator[Trial]:
             samples = rng.randint(first.shape[0] // 2 + 1, first.shape[0])
             last = first.shape[-1] + 8 * rng.randint(0, first.shape[-1] // 32)
             shape = samples, *first.shape[1:-1], last
-            yield dataclasses.replace(first, shape=shape, seed=rng.getrandbits(31))
+            tiles = first.tiles and (first.tiles[0], last - first.tiles[0])
+            yield dataclasses.replace(first, shape=shape, tiles=tiles, seed=rng.getrandbits(31))
 
 
 def reproduction(trial: Trial, device: str) -> str:

@@ -26,7 +26,7 @@ from normops._planner.problem import Hardware
 from normops._planner.spec import Norm, Signature, source_of
 from normops._runtime import cache, executor, signature
 
-from . import extended, masks, reference
+from . import extended, masks, parts, reference
 from .memory import arrange, guarded
 
 STOCK_MARGIN = 1.5
@@ -88,6 +88,8 @@ class Trial:
     residual: str | None = None  # its layout
     residual_dtype: torch.dtype | None = None
     mask: str | None = None  # one of `masks.KINDS`; x, dy and the residual then have NaN as padding
+    tiles: tuple[int, ...] = ()  # It runs tile by tile, with these lengths of the last side.
+    lone_rank: bool = False  # It runs in a process group of one.
     # Only rewritten graphs have these four, so the trial calls the op that those hold.
     shift: str | None = None  # "shared" or "per_sample"
     prelu: bool = False  # with "leaky_relu"
@@ -217,7 +219,8 @@ class Trial:
             exact, stock = self.exact_results(tensors), self.stock_results(tensors)
         normops.reset_stats()
         scope = normops.enabled(device=device, keep_layout=self.route == "keep_layout")
-        with scope, forced(self.choice), guarded(device):
+        group = parts.lone_rank() if self.lone_rank else contextlib.nullcontext()
+        with scope, forced(self.choice), guarded(device), group:
             ours = self._results(self._ours, tensors)
 
         usage = {
@@ -227,7 +230,11 @@ class Trial:
             {"dx", "dweight", "dbias", "dshift", "dprelu", "dskip", "dscale"} & ours.keys()
         ) or bool((self.activation or self.mask) and self.residual)
         counted = "channel" if self.op == "rms" else self.op
-        assert usage == {f"{counted}_norm": normops.OpStats(1, int(differentiates))}, usage
+        if self.tiles or self.lone_rank:  # Each step counts as a call.
+            assert usage[f"{counted}_norm"].forward >= 2 * max(len(self.tiles), 1), usage
+            assert not any(counts.fallbacks for counts in usage.values()), usage
+        else:
+            assert usage == {f"{counted}_norm": normops.OpStats(1, int(differentiates))}, usage
         torch.testing.assert_close(
             tensors, before, rtol=0, atol=0, equal_nan=True, msg="an input changed"
         )
@@ -360,14 +367,22 @@ class Trial:
                 total.detach(), self._input({n: v.double() for n, v in t.items()}).to(self.dtype)
             )
             return y
-        fusion = {
-            "activation": self.activation,
-            "negative_slope": SLOPE,
-            "residual": t.get("residual"),
-        }
-        return self.call(
-            normops.functional, t, **fusion, **{"mask": t["mask"]} if self.mask else {}
-        )
+        more = {"process_group": torch.distributed.group.WORLD} if self.lone_rank else {}
+
+        def norm(tile: Results, **given: Any) -> Tensor:
+            return self.call(normops.functional, tile, **self.fusion(tile), **more, **given)
+
+        return parts.in_tiles(norm, t, self.tiles, **self.kind) if self.tiles else norm(t)
+
+    def fusion(self, t: Results) -> dict[str, Any]:
+        """Return the keywords that `functional` takes beyond stock's."""
+        always = {"activation": self.activation, "negative_slope": SLOPE}
+        return always | {name: t[name] for name in ("residual", "mask") if name in t}
+
+    @property
+    def kind(self) -> dict[str, Any]:
+        """Return the keywords that give `moments` this norm's sets."""
+        return {"num_groups": self.groups, "over_batch": self.op == "batch"}
 
     def _stock(self, t: Results) -> Tensor:
         if self.route != "functional":

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from .._fused import route
+from .._fused import route, sync
 from .._graph import automatic
 from .._runtime import support
 from .._runtime.device import is_interpreted
@@ -140,6 +140,8 @@ def _register(wanted: Settings | None) -> None:
             channels_first.register(registry)
         if wanted.compile:
             _installed.enter_context(automatic.rewriting(wanted.ops, wanted.device))
+        if wanted.compile and sync.SYNC in wanted.ops:
+            _installed.enter_context(sync.traceable())
         settings, route.enabled_device = wanted, wanted.device
         if native.supports(wanted.device):
             native.adopt()

@@ -67,6 +67,13 @@ def checked_mask(x: Tensor, mask: Any) -> Tensor | None:
     return mask if mask.shape == shape else mask.expand(shape).contiguous()
 
 
+def checked_group(group: Any) -> str:
+    """Return the name of a process group."""
+    if not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(f"process_group must be a group that this process is in, not {group!r}")
+    return group.group_name
+
+
 def check_vectors(
     x: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, pooled: bool,
     training: Any,

@@ -48,6 +48,10 @@ def _as_sets(norm: Norm, x: Tensor) -> Tensor:
     return x.reshape(x.shape[0], sets, math.prod(x.shape[1:]) // sets)
 
 
+def _by_set(norm: Norm, statistic: Tensor) -> Tensor:
+    return statistic[None, :, None] if norm.pooled else statistic[:, :, None]
+
+
 def _shaped_like(norm: Norm, x: Tensor, sets: Tensor) -> Tensor:
     return (sets.mT if norm.per_position else sets).reshape(x.shape)
 
@@ -147,6 +151,9 @@ def forward(call: Call) -> tuple[Tensor | None, ...]:
                 else t.mask.sum().to(x.dtype)
             )
             terms = [v.detach().mean((0, 2)) for v in (means[0], variance * count / (count - 1))]
+    elif norm.source == "moments":
+        statistics = [_by_set(norm, each) for each in t.mean.unbind()]
+        centred = _as_sets(norm, x) - statistics[0] - statistics[1]
     else:
         mean, variance = (each.to(x.dtype)[:, None] for each in (t.running_mean, t.running_var))
         centred, statistics = _as_sets(norm, x) - mean, [mean, (variance + eps).rsqrt()]
@@ -161,15 +168,15 @@ def forward(call: Call) -> tuple[Tensor | None, ...]:
 @_without_autocast
 def backward(call: Call) -> tuple[Tensor | None, ...]:
     tensors, wanted, results = with_stand_ins(call).tensors, schemas.wanted(call), {}
-    gradients = _gradients(call.norm, tensors, call.scalars.negative_slope)
+    found = gradients(call.norm, tensors, call.scalars.negative_slope)
     for name, shape, *_, field in (each for each in DIFFERENTIABLE if each.name in wanted):
         dtype = dtype_of(call.others.get(f"{name}_dtype"), getattr(tensors, name))
-        gradient = gradients[field].to(dtype)
+        gradient = found[field].to(dtype)
         results[name] = laid_out_like(tensors.x, gradient) if shape is Shape.FULL else gradient
     return tuple(results.get(each.name) for each in DIFFERENTIABLE)
 
 
-def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
+def gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
     """Return the gradients in the accumulation type, by their fields in `Tensors`."""
     t = t._replace(residual=only_valid(t.residual, t.mask), dy=only_valid(t.dy, t.mask))
     statistics, x = t.mean, only_valid(shifted(t), t.mask)
@@ -181,6 +188,9 @@ def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
         change = (variance - variance.detach()) * varies
         # This has the saved rstd's value, and the derivative of (variance + eps)^-½.
         rstd = saved.abs() * (1 + change * saved * saved).rsqrt()
+    elif norm.source == "moments":
+        mean, error, rstd = (_by_set(norm, each) for each in statistics.unbind())
+        centred = _as_sets(norm, x) - mean - error
     else:
         centred, rstd = _as_sets(norm, x) - statistics[0, :, None], statistics[1, :, None]
     sets = centred * rstd
@@ -217,7 +227,12 @@ def _gradients(norm: Norm, t: Tensors, negative_slope: float) -> dict[Any, Any]:
         valid = _valid(norm, x, t.mask)
         offset = _mean(norm, dx, valid) if norm.form == "centred" else 0
         dx = dx - offset - sets * (_mean(norm, dx * sets, valid) * varies)
+    dmoments = None
+    if norm.source == "moments":
+        terms = torch.stack([dx * rstd, dx * sets * rstd * rstd / 2])
+        dmoments = -terms.sum((1, 3) if norm.pooled else 3)
     return {
+        "dmoments": dmoments,
         "out": only_valid(_shaped_like(norm, x, dx * rstd), t.mask),
         "dweight": sum_per_channel(dz * standard),
         "dbias": sum_per_channel(dz),

@@ -15,8 +15,8 @@ from .._runtime.registry import Registry
 from .._runtime.router import Override
 from .._runtime.signature import describe
 from .._runtime.validation import Declined
-from . import formula, gather, schemas, spec, stock
-from .schemas import Call
+from . import formula, gather, schemas, spec, steps, stock
+from .schemas import Call, implement
 
 
 def kernels_take(call: Call) -> bool:
@@ -163,12 +163,6 @@ def _backward_fake(*args: Any) -> Any:
     )
 
 
-def implement(op: Any, kernel: Callable[..., Any], *keys: str) -> None:
-    _compat.hide_from_dynamo(kernel)
-    for key in keys:
-        schemas.library.impl(op, kernel, key)
-
-
 def _implement_with(op: schemas.Op, function: Callable[[Call], Any], *keys: str) -> None:
     implement(op.op, lambda *args: function(op.parse(args)), *keys)
 
@@ -208,6 +202,8 @@ def register() -> None:
     for registry in _registries:
         for override in _OVERRIDES:
             registry.composite(override)
+        for override in steps.OVERRIDES:
+            registry.leaf(override)
 
 
 def unregister() -> None:

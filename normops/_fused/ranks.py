@@ -1,34 +1,100 @@
-"""Share moments between the ranks of `torch.distributed`, with one collective each way."""
+"""Share moments between the ranks of `torch.distributed`, with one collective each way.
+
+A group is known by its name here, which a graph can hold. SyncBatchNorm sends the same messages as
+stock's does, so a rank that runs stock's code can work with ranks that do not.
+"""
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from .statistics import Moments, merged
+from .. import _compat
+from .._operands import Tensors
+from . import given, route, steps
+from .schemas import Call
+
+SYNC = "sync_batch_norm"
 
 
-def shared(local: Moments, group: Any) -> Moments:
-    """Merge the moments of all ranks, in the same order on each."""
-    own = torch.stack(list(local))
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    if rank < 0:
-        raise ValueError("this process is not in process_group")
-    # A sum with zeros gathers exactly, and unlike a gather, every backend has its transpose.
-    padding = (0, 0) * own.dim() + (rank, ranks - rank - 1)
-    rows = _AllReduce.apply(torch.constant_pad_nd(own[None], padding), group)
-    return merged(Moments(rows[:, 0].detach(), rows[:, 1], rows[:, 2]))
+def normalize(call: Call, group: str) -> Tensor:
+    return _Normalize.apply(*given.inputs(call), call, group)[0]
+
+
+def gather(own: Tensor, group: str) -> Tensor:
+    """Stack the tensors of all ranks, in the same order on each."""
+    return _Gather.apply(own, group)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return _compat.all_gather(own, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _AllReduce.apply(gradient, ctx.group)[_compat.group_named(ctx.group).rank()], None
 
 
 class _AllReduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=group)
-        # Dynamo in torch 2.11 loses the gradient of a result that was changed in place.
-        return total.clone() if torch.compiler.is_compiling() else total
+    def forward(ctx: Any, tensor: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return _compat.all_reduce(tensor, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _AllReduce.apply(gradient, ctx.group), None
+
+
+def _gather_as_stock(own: Tensors, eps: float, group: str) -> Tensor:
+    """Stock's message is the mean, the rstd and one count, in the accumulation type."""
+    channels = own.mean.shape[1]
+    count = own.merged[0, :1].to(own.mean.dtype)
+    rows = _compat.all_gather(torch.cat([own.mean[0], own.mean[2], count]), group).double()
+    mean, rstd, count = rows.split(channels, 1)
+    return torch.stack([count.expand_as(mean), mean, rstd.pow(-2) - eps], 1)
+
+
+class _Normalize(torch.autograd.Function):
+    """The moments of the whole are a second result, through which a second derivative returns."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
+        x, *_, call, ctx.group = args
+        local = call.norm._replace(source="input", activation=None, dtype=None, per_sample=False)
+        local = Call(Tensors(x, mask=call.tensors.mask), local, call.scalars)
+        own = steps.measure(local, route.serves(x))
+        if call.norm.name == SYNC:
+            parts = _gather_as_stock(own, call.scalars.eps, ctx.group)
+        else:
+            parts = _compat.all_gather(own.merged, ctx.group)
+        results = given.forward(call, parts)
+        given.save(ctx, call, results, results.merged)
+        ctx.set_materialize_grads(False)
+        return results.out, results.merged
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any, dwhole: Any) -> tuple[Tensor | None, ...]:
+        call, (whole,) = given.restore(ctx, dy)
+        if dy is None:
+            call = call._replace(tensors=call.tensors._replace(dy=torch.zeros_like(call.tensors.x)))
+        reduce = _compat.all_reduce
+        if torch.is_grad_enabled():
+            call, reduce = given.differentiably(call, whole), _AllReduce.apply
+        # Stock has no second derivative, so a rank that takes one runs this code.
+        as_stock = call.norm.name == SYNC and dwhole is None
+        results, rest = given.sums(
+            ctx, call, *["sum_dy", "sum_dy_xmu"] if as_stock else ["dmoments"]
+        )
+        dx, t = None, rest.tensors._replace(moments=whole)
+        if ctx.needs_input_grad[0]:
+            if as_stock:
+                total = reduce(torch.cat([results.sum_dy, results.sum_dy_xmu]), ctx.group)
+                t = t._replace(**dict(zip(("sum_dy", "sum_dy_xmu"), total.chunk(2), strict=True)))
+            else:
+                own = results.dmoments if dwhole is None else results.dmoments + dwhole[1:]
+                t = t._replace(dmoments=reduce(own, ctx.group))
+            dx = steps.spread(rest._replace(tensors=t), route.serves(t.x)).out
+        return dx, results.dweight, results.dbias, results.dresidual, None, None

@@ -60,9 +60,7 @@ def run(
         check_channels(input, weight, bias)
     elif name != "batch_norm" and weight is not None and bias is not None:  # noqa: SIM102
         if weight.dim() + bias.dim() == 3:
-            # In 16 bits, the shared one's gradient would be rounded before its sum over samples.
-            wide = torch.promote_types(input.dtype, torch.float32)
-            weight, bias = torch.broadcast_tensors(weight.to(wide), bias.to(wide))
+            weight, bias = both_by_sample(weight, bias, input)
 
     usual = type(momentum) is type(eps) is type(negative_slope) is float and type(groups) is int
     if not usual:
@@ -81,6 +79,12 @@ def run(
         )  # fmt: skip
     options = name, groups, training, form, momentum, eps, activation, negative_slope, mask
     return stock.like_the_kernels(_call(tensors, *options))
+
+
+def both_by_sample(weight: Tensor, bias: Tensor, x: Tensor) -> Any:
+    """In 16 bits, the shared one's gradient would be rounded before its sum over samples."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return torch.broadcast_tensors(weight.to(wide), bias.to(wide))
 
 
 def _call(

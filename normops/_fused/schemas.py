@@ -5,11 +5,12 @@ alone. A dtype is passed by name, because AOTInductor in torch 2.11 garbles a Sc
 """
 
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from .. import _compat
 from .._kernels.arguments import Scalars
 from .._operands import DIFFERENTIABLE, NAMES, OPERANDS, Saved, Tensors
 from .._planner.spec import Norm
@@ -57,16 +58,25 @@ class Op:
 
     def arguments(self, call: Call) -> list[Any]:
         named = call.tensors._asdict() | call.norm._asdict() | call.scalars._asdict()
-        return [(named | dict(call.others))[name] for name in self.names]
+        named.update(call.others)
+        return [named[name] for name in self.names]
 
     def __call__(self, call: Call) -> Any:
         return self.op(*self.arguments(call))
 
 
+def implement(op: Any, kernel: Callable[..., Any], *keys: str) -> None:
+    _compat.hide_from_dynamo(kernel)
+    for key in keys:
+        library.impl(op, kernel, key)
+
+
 def shaped(norm: Norm, tensors: Tensors) -> Norm:
     """Fill in whether the weight and the bias differ by sample."""
+    if norm.pooled or norm.per_position:
+        return norm._replace(per_sample=False)
     matrices = any(t is not None and len(t.shape) == 2 for t in (tensors.weight, tensors.bias))
-    return norm._replace(per_sample=matrices and not (norm.pooled or norm.per_position))
+    return norm._replace(per_sample=matrices)
 
 
 def has_total(tensors: Tensors) -> bool:
@@ -88,6 +98,8 @@ _ARGUMENTS = INPUTS | _floats(*Scalars._fields) | FORWARD_OPTIONS
 fused_norm = Op("fused_norm", _ARGUMENTS, 1)
 # This is the same op for a call that has a total, which it returns after y.
 summed_norm = Op("summed_norm", _ARGUMENTS, 2)
+# This one takes the moments of tiles, or the name of a process group whose ranks share theirs.
+shared_norm = Op("shared_norm", _ARGUMENTS | {"moments": "Tensor?", "group": "str?"}, 1)
 
 # This op changes nothing, so a compiler may run it twice. It returns y, the total, the packed
 # statistics and the bit mask. With `tracks`, it also returns this batch's terms for the two running

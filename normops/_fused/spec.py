@@ -35,7 +35,7 @@ from .._runtime.validation import require, validate
 from . import schemas
 from .schemas import Call
 
-NORMS = "group_norm", "batch_norm", "instance_norm", "channel_norm"
+NORMS = "group_norm", "batch_norm", "instance_norm", "sync_batch_norm", "channel_norm"
 
 
 def check(call: Call) -> None:
@@ -65,7 +65,7 @@ def check_functional(call: Call) -> None:
 
 def statistics(norm: Norm, x: Signature) -> Signature:
     """Describe the stack of the mean, its rounding error and rstd, of which some may be absent."""
-    rows = 1 if norm.form != "centred" else 3 if norm.source == "input" else 2
+    rows = 1 if norm.form != "centred" else 2 if norm.source == "running" else 3
     return layout.dense((rows, *norm.sets(x.shape)), accumulation_type(x.dtype))
 
 

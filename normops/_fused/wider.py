@@ -6,8 +6,12 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import handle_torch_function
 
+from .. import _compat
 from .._activations import canonical
-from . import errors, formula, ranks, route, statistics
+from .._kernels.arguments import Scalars
+from .._operands import Tensors, present
+from . import errors, ranks, route, schemas, statistics, steps, tiles
+from .schemas import Call
 from .statistics import Moments
 
 
@@ -18,50 +22,73 @@ def run(
 ) -> Tensor:  # fmt: skip
     """Everything is checked before the collective, and before a buffer changes."""
     tensors = x, weight, bias, running_mean, running_var, residual
-    options = name, groups, training, form, momentum, eps, canonical(activation), negative_slope
+    activation = canonical(activation)
+    options = name, groups, training, form, momentum, eps, activation, negative_slope
     if isinstance(x, fx.Proxy):  # It has no shape to check, and a proxy of a mask may be None.
         everything: Any = *tensors, *options, mask, moments, process_group
         return handle_torch_function(run, (x,), *everything)
     groups = errors.checked_groups(x, groups if name == "group_norm" else None)
-    mask, pooled = errors.checked_mask(x, mask), name == "batch_norm"
+    positions, pooled = errors.checked_mask(x, mask), name == "batch_norm"
     errors.check_vectors(x, weight, bias, running_mean, running_var, pooled, training)
     residual = None if residual is None else errors.checked_residual(residual, x)
     is_local = moments is None and process_group is None
     # The kernel averages InstanceNorm's running statistics over all samples, empty ones too.
     if not training or (is_local and (pooled or running_mean is None)):
-        arguments: Any = *tensors, *options, mask
+        arguments: Any = *tensors, *options, positions
         return route.run(*arguments)
 
-    if moments is None:
-        moments = statistics.moments(
-            x, groups if name == "group_norm" else None, over_batch=pooled, mask=mask
-        )
-    else:
+    group = None if process_group is None else errors.checked_group(process_group)
+    if moments is not None:
         moments = _checked(moments, x, groups, pooled)
-    if process_group is not None:
-        moments = ranks.shared(moments, process_group)
-    spread = moments.var + eps  # An empty set's rstd must be finite, also with an eps of 0.
-    rstd = torch.where((moments.count > 0) | (spread > 0), spread, 1).rsqrt()
-    mean, rstd = (statistics.by_channel(each, x) for each in (moments.mean, rstd))
-    y = statistics.line(
-        x, mean, rstd if weight is None else rstd * weight,
-        torch.zeros_like(mean) if bias is None else bias,
-        mask=mask, residual=residual, activation=activation, negative_slope=negative_slope,
-    )  # fmt: skip
-    if running_mean is not None:
-        _update(running_mean, running_var, moments, momentum)
-    return y
+    elif group is None or _compat.is_exporting():
+        by_group = groups if name == "group_norm" else None
+        moments = statistics.moments(x, by_group, over_batch=pooled, mask=mask)
+    if weight is not None and bias is not None and weight.dim() != bias.dim():
+        weight, bias = route.both_by_sample(weight, bias, x)
+    tensors = Tensors(x, weight, bias, running_mean, running_var, residual, mask=positions)
+    scalars = Scalars(float(eps), float(momentum), float(negative_slope), 1.0)
+    call = Call(tensors, steps.norm_of(name, groups, activation), scalars)
+    if torch.compiler.is_dynamo_compiling() and not _compat.is_exporting():
+        return as_op(call, group, moments)
+    return _normalize(call._replace(norm=schemas.shaped(call.norm, tensors)), group, moments, mask)
 
 
-def _update(running_mean: Tensor, running_var: Tensor, moments: Moments, momentum: Any) -> None:
-    """Average over the samples that have a variance. Without any, the buffers stay as they are."""
-    count, mean, var = (torch.atleast_2d(each.detach()) for each in moments)
-    has_variance = count > 1
-    samples = has_variance.sum(0)
-    values = torch.where(has_variance, count, 0).sum(0)
-    for buffer, terms in (running_mean, mean), (running_var, var * count / (count - 1)):
-        new = torch.where(has_variance, terms, 0).sum(0) / samples
-        buffer.copy_(formula.blended(buffer, new, momentum, values))
+def as_op(call: Call, group: str | None, moments: Moments | None = None) -> Tensor:
+    stack = None if moments is None else torch.stack(list(moments))
+    call = call._replace(tensors=call.tensors._replace(moments=stack), others={"group": group})
+    return schemas.shared_norm(call)
+
+
+def _shared_norm(*args: Any) -> Tensor:
+    call = schemas.shared_norm.parse(args)
+    x, stack = call.tensors.x, call.tensors.moments
+    if call.norm.name == ranks.SYNC and not _is_channels_last(x):
+        x = x.contiguous()  # Stock's SyncBatchNorm has this layout.
+    call = call._replace(tensors=call.tensors._replace(x=x, moments=None))
+    moments = None if stack is None else Moments(stack[0].detach(), stack[1], stack[2])
+    return _normalize(call, call.others["group"], moments, None)
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    formats = torch.channels_last, torch.channels_last_3d
+    return any(x.is_contiguous(memory_format=each) for each in formats)
+
+
+schemas.implement(schemas.shared_norm.op, _shared_norm, "CompositeImplicitAutograd")
+
+
+def _normalize(call: Call, group: Any, moments: Moments | None, mask: Tensor | None) -> Tensor:
+    if moments is None:
+        return ranks.normalize(call, group)
+    if group is not None:
+        moments = statistics.merged(ranks.gather(torch.stack(list(moments)), group), [moments])
+    x = call.tensors.x
+    if not torch.compiler.is_dynamo_compiling() and route.serves(x):  # noqa: SIM102
+        if steps.is_opaque([*present(call.tensors).values(), *moments]):
+            return tiles.normalize(call, moments, mask)
+    stack = torch.stack([each.expand(call.norm.sets(x.shape)) for each in moments])
+    tensors = call.tensors._replace(moments=stack[None])
+    return steps.normalize.formula(call._replace(tensors=tensors)).out
 
 
 def _checked(given: Any, x: Tensor, groups: int, pooled: bool) -> Moments:

@@ -64,6 +64,8 @@ def match(found: Match, effects: Effects, taken: set[Node], options: Options) ->
             return found
         raise Skipped("one of its tensors may be changed in place before backward")
 
+    if found.group and not strides.format_of(value(found.tensors.x)):
+        raise Skipped("its input is neither contiguous nor channels last")
     candidates = [found]
     while grown := _grow(candidates[-1], effects, taken):
         candidates.append(grown)
@@ -90,6 +92,7 @@ def _gains_from_a_gather(grown: Match, effects: Effects, taken: set[Node]) -> bo
     if (
         value(last).requires_grad
         or grown.permutation
+        or grown.group
         or (grown.training and grown.tensors.running_mean)
     ):
         return False
@@ -129,7 +132,7 @@ def _keeps_order(found: Match, effects: Effects) -> bool:
     if not value(first).requires_grad:
         return not any(value(node).requires_grad for node in (*passed, last))
     # InstanceNorm changes its buffers after it saves, and only an activation undoes that order.
-    return found.name == "batch_norm" or bool(found.activation) or not (passed or found.gain)
+    return found.norm.pooled or bool(found.activation) or not (passed or found.gain)
 
 
 def _takes_samples(found: Match) -> bool:
@@ -182,6 +185,8 @@ def _can_wait(operand: Any, reader: Node, found: Match, effects: Effects) -> boo
 
 
 def _with_prologue(found: Match, effects: Effects, taken: set[Node], options: Options) -> Match:
+    if found.group:
+        return found
     found = _with_shift(found, effects, taken) or found
     if not found.shift and (summed := _with_total(found, effects, taken, options)):
         return summed
@@ -298,6 +303,11 @@ def _grow(found: Match, effects: Effects, taken: set[Node]) -> Match | None:
         or effects.is_used(buffers, last, user)
     ):
         return None
+    # Its collectives must keep their order among the others, as on a rank that is not fused.
+    if found.group and any(
+        n.target not in patterns.INFALLIBLE for n in effects.between(last, user)
+    ):
+        return None
     found = replace(found, nodes=(*found.nodes, user))
     if read(patterns.DROPOUTS, user):
         return found
@@ -342,7 +352,7 @@ def _with_vector(found: Match, name: str, vector: Node, effects: Effects) -> Mat
 
 def _with_prelu(found: Match, slopes: Any, effects: Effects) -> Match | None:
     node, x = found.nodes[-1], found.tensors.x
-    if found.gain or found.offset or found.norm.per_position:
+    if found.gain or found.offset or found.norm.per_position or found.group:
         return None
     if not (_is_operand(slopes, x, effects) and _keeps_dtype(node, found)):
         return None
@@ -357,6 +367,8 @@ def _with_full_size(found: Match, name: str, other: Node, effects: Effects) -> M
     """Absorb a scale or a residual, which has x's shape."""
     tensors = found.tensors
     if tensors.residual or getattr(tensors, name) or not effects.is_reliable(other):
+        return None
+    if found.group and name == "scale":
         return None
     node, x, operand = found.nodes[-1], value(tensors.x), value(other)
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -383,7 +395,7 @@ def _with_activation(found: Match, name: str, slope: Any, effects: Effects) -> M
     # Stock saves the result of these, which has the sign of their input.
     in_place = storages([node]) == storages(found.nodes[-2:-1])
     has_sign = name == "relu" or (name == "leaky_relu" and in_place and slope >= 0)
-    if found.eager and has_sign and (residual or not found.training):
+    if (found.eager or found.group) and has_sign and (residual or not found.training):
         return None if residual and _ends_in_a_mean(found) else replace(found, saves_output=True)
     return found if _can_recompute(found, effects) else None
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from .._activations import ACTIVATIONS
+from .._fused import schemas
 from .._kernels.arguments import Form, Scalars
 from .._operands import Tensors, present
 from .._planner.spec import Norm, source_of
@@ -51,6 +52,7 @@ class Match:
     summing: tuple[Node, ...] = ()
     total_factor: float = 1.0
     skip_bias: Node | None = None  # This is the bias of the convolution that makes the skip.
+    group: str | None = None  # This process group shares the statistics.
     gathered: bool = False  # A gather will normalize, and take over what follows.
     eager: bool = False  # No compiler will choose what to save for backward.
     saves_output: bool = False  # Backward reads y, and does not recompute the activation's input.
@@ -116,6 +118,14 @@ def _instance_norm(
     return Match("instance_norm", tensors, 0, use_input_stats, momentum=momentum, eps=eps)
 
 
+def _sync_batch_norm(*args: Any) -> Match | None:
+    tensors, norm, scalars, others = schemas.shared_norm.parse(args)
+    if norm.name != "sync_batch_norm" or norm.activation or tensors.residual:
+        return None
+    momentum, eps = scalars.momentum, scalars.eps
+    return Match(norm.name, tensors, momentum=momentum, eps=eps, group=others["group"])
+
+
 def _as_builtin(read: Callable[..., Match]) -> Callable[..., Match]:
     """`torch.batch_norm` and `torch.instance_norm` take the parameters first."""
 
@@ -133,6 +143,7 @@ NORMS: Table = {
     torch.group_norm: _group_norm,
     torch.batch_norm: _as_builtin(_batch_norm),
     torch.instance_norm: _as_builtin(_instance_norm),
+    schemas.shared_norm.op: _sync_batch_norm,
 }
 
 
@@ -198,7 +209,7 @@ POOLS = {  # Each has the rank of its batched input.
 INFALLIBLE = {
     *NORMS, *FUSED_ACTIVATIONS, *ADDS, *MULTIPLIES, *PRELUS, *CONVOLUTIONS, *DROPOUTS, *MEANS,
     *POOLS, F.interpolate, F.linear, F.pad, torch.cat, "contiguous", "to", "reshape", "view",
-}  # fmt: skip
+} - {schemas.shared_norm.op}  # fmt: skip
 
 
 def read(table: Table, node: Node) -> Any:

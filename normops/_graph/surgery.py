@@ -71,7 +71,7 @@ def _needs_copy(found: Match, effects: Effects) -> set[str]:
     unsaved = {
         "x": Saves.X in _saves(found)
         and not found.summing
-        and not (as_given and (found.name == "batch_norm" or x.is_contiguous())),
+        and not (as_given and (found.name.endswith("batch_norm") or x.is_contiguous())),
         "weight": not differentiated
         or found.name == "instance_norm"
         or is_cast
@@ -99,7 +99,7 @@ def _copied_by_kernel(found: Match, copied: set[str]) -> dict[str, int]:
     return {
         name: copy_bit(reaches.get(name, name))
         for name in sorted(copied - folded - {"x", "gain", "scale"})
-        if found.eager
+        if found.eager and not found.group
     }
 
 
@@ -207,7 +207,11 @@ def _fuse(arguments: _Arguments, dtype: torch.dtype, copied: set[str]) -> Replac
 
     saves = int(_saves(found)) | sum(set(by_kernel.values()))
     norm = found.norm._replace(dtype=name_of(dtype), saves=saves)
-    result = arguments.run(schemas.summed_norm if found.summing else schemas.fused_norm, norm)
+    if found.group:
+        norm = norm._replace(source="moments")
+        result = arguments.run(schemas.shared_norm, norm, group=found.group)
+    else:
+        result = arguments.run(schemas.summed_norm if found.summing else schemas.fused_norm, norm)
     if found.summing:
         result, total = edits.unpack(last, result, {0: last, 1: found.summing[-1]})
         total.meta["follows_x"] = True

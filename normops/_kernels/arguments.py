@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-# Statistics come from the input, from frozen running ones, or are given by other ranks.
-Source = Literal["input", "running", "given"]
+# Statistics come from the input, from frozen running ones, from the moments of tiles or ranks, or
+# are given in the form of stock's SyncBatchNorm.
+Source = Literal["input", "running", "moments", "given"]
 # "centred" subtracts the mean and "rms" does not. "clamped" divides by max(rms, eps).
 Form = Literal["centred", "rms", "clamped"]
 Stage = Literal[

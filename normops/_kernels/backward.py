@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from . import forward
+from . import forward, moments
 from .epilogue import epilogue_gradient, with_scale
 from .loops import apply_loop, reduce_loop
 from .masks import count_valid, only_valid
@@ -108,8 +108,8 @@ def recompute(tile_params, tiles, STORES: tl.constexpr, ptr, size, job, step, cf
 @triton.jit
 def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     centred, dz, third, scale = recompute(tile_params, tiles, True, ptr, size, job, step, cfg)
-    if cfg.math.source == "running" and ptr.out is not None:
-        # Frozen statistics make dx independent of the sums, so one pass does it all.
+    if cfg.math.source != "input" and ptr.out is not None:
+        # Statistics from elsewhere make dx independent of the sums, so one pass does it all.
         store_tile(ptr.out, only_valid(dz * scale, tiles, ptr), size, job, step, cfg)
     centred, dz = zero_edges(centred, size, job, step, cfg), zero_edges(dz, size, job, step, cfg)
     if cfg.tile.channel_rows:
@@ -175,6 +175,21 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def merge(ptr, size, job, scalars, cfg: tl.constexpr):
+    if ptr.moments is None:
+        totals = merge_partials(ptr, size, job, cfg)
+    else:  # Another call has taken the sums.
+        totals = load_sums(ptr, job, cfg)
+    return totals
+
+
+@triton.jit
+def load_sums(ptr, job, cfg: tl.constexpr):
+    sum_dz = load_vector(ptr.sum_dy, job.group, job.has_group, 0.0, cfg)
+    return sum_dz, load_vector(ptr.sum_dy_xmu, job.group, job.has_group, 0.0, cfg), sum_dz
+
+
+@triton.jit
+def merge_partials(ptr, size, job, cfg: tl.constexpr):
     sum_dz, sum_dz_xc, third, _ = load_partials(ptr, size, job, 0, cfg)
     if cfg.launch.stage != "cluster":  # A cluster's partials fit one tile.
         first = cfg.tile.parts
@@ -207,16 +222,15 @@ def line(sum_dz, sum_dz_xc, rstd, count, cfg: tl.constexpr):
 @triton.jit
 def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     mean_lo, rstd = params.mean_lo, params.rstd
-    count = set_size(size, cfg)
-    if totals is not None:
-        sum_dz, sum_dz_xc, error = totals
-        if ptr.mask is not None:
-            count = tl.maximum(totals[2], 1.0)
-    else:
-        sum_dz = load_vector(ptr.sum_dy, job.group, job.has_group, 0.0, cfg)
-        sum_dz_xc = load_vector(ptr.sum_dy_xmu, job.group, job.has_group, 0.0, cfg)
+    sum_dz, sum_dz_xc, error = load_sums(ptr, job, cfg) if totals is None else totals
     if cfg.math.source == "given":
         count = upcast(count_ranks(ptr.counts, size.parts), cfg)
+    elif ptr.moments is not None:
+        count = upcast(moments.load_count(ptr, job), cfg)
+    elif ptr.mask is not None:
+        count = tl.maximum(totals[2], 1.0)
+    else:
+        count = set_size(size, cfg)
 
     if cfg.math.correct_mean:
         mean_lo = mean_error(error, params.mean, rstd, ptr, size, cfg)
@@ -224,6 +238,8 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     slope, offset = line(sum_dz, sum_dz_xc, rstd, count, cfg)
     if cfg.math.correct_mean or cfg.math.split_mean:
         offset -= mean_lo * slope
+    if ptr.moments is not None and ptr.dmoments is not None:
+        slope, offset = moments.line_of_gradient(params.mean, ptr, job, cfg)
     return slope, offset
 
 
@@ -231,7 +247,10 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
 def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """Store BatchNorm's parameter gradients, or the mean's error for `batch_sum`."""
     sum_dz, sum_dz_xc, third = totals
-    if cfg.math.pooled:
+    if ptr.dmoments is not None and ptr.moments is None:
+        weight = 1.0 if cfg.tile.weighted else params.weight
+        moments.store_gradient(sum_dz * weight, sum_dz_xc * weight, params.rstd, ptr, job)
+    if cfg.math.pooled and ptr.moments is None:
         if cfg.math.correct_mean:
             sum_dz_xc -= mean_error(third, params.mean, params.rstd, ptr, size, cfg) * sum_dz
         store_vector(ptr.dbias, job.group, sum_dz, job.has_group)
@@ -258,7 +277,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     tile_params, slope, offset = given
     FROZEN: tl.constexpr = cfg.math.source == "running"  # Then no reduce has come before.
     centred, dz, _, scale = recompute(tile_params, tiles, FROZEN, ptr, size, job, step, cfg)
-    dx = dz * scale
+    dx = dz * scale if ptr.dy is not None else tl.zeros_like(centred)
     if not FROZEN:
         dx -= centred * slope + offset
     store_tile(ptr.out, only_valid(zero_if_lone(dx, cfg), tiles, ptr), size, job, step, cfg)
@@ -267,7 +286,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
 @triton.jit
 def apply(coeffs, params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     slope, offset = coeffs[0], coeffs[1]
-    if not cfg.tile.weighted:
+    if not cfg.tile.weighted and ptr.dmoments is None:
         slope, offset = slope * params.weight, offset * params.weight
     slope, offset = broadcast_to_tile(slope, size, cfg), broadcast_to_tile(offset, size, cfg)
     apply_loop(store_dx, (params.tile_params, slope, offset), tiles, ptr, size, job, cfg)

@@ -13,6 +13,7 @@ import triton.language as tl
 from .epilogue import epilogue, total_of, with_scale
 from .loops import apply_loop, reduce_loop
 from .masks import count_valid, first_valid_values, only_valid
+from .moments import load_moments, store_moments
 from .numeric import (
     load_running,
     load_vector,
@@ -84,7 +85,8 @@ def fold_affine(affine, rstd, mean_lo, ptr, cfg: tl.constexpr):
     # Backward's sums do show it, and must have forward's kinks.
     precise: tl.constexpr = ptr.x.dtype.element_ty.primitive_bitwidth > 16 or cfg.math.exact_shift
     summed: tl.constexpr = cfg.math.activation is not None or cfg.math.backward
-    if cfg.math.source == "input" and (precise or (cfg.math.split_mean and summed)):
+    has_lo: tl.constexpr = cfg.math.source == "input" or cfg.math.source == "moments"
+    if has_lo and (precise or (cfg.math.split_mean and summed)):
         bias -= mean_lo * rstd * weight
     return as_tile_operand(magnitude(rstd, cfg) * weight, cfg), as_tile_operand(bias, cfg)
 
@@ -203,10 +205,12 @@ def merge_moments(count, mean, mean_lo, m2, cfg: tl.constexpr):
 
 
 @triton.jit
-def load_moments(ptr, size, job, first, scalars, cfg: tl.constexpr):
-    """Load the partials that reduce has left, or else those of SyncBatchNorm's ranks."""
+def load_parts(ptr, size, job, first, scalars, cfg: tl.constexpr):
+    """Load the partials that reduce has left, or else those of other tiles or ranks."""
     if cfg.math.source == "input":
         count, mean, mean_lo, m2 = load_partials(ptr, size, job, first, cfg)
+    elif cfg.math.source == "moments":
+        count, mean, mean_lo, m2 = load_moments(ptr, size, job, first, scalars, cfg)
     else:
         rank = first + tl.arange(0, cfg.tile.parts)[None, :]
         count = load_vector(ptr.counts, rank, rank < size.parts, 0.0, cfg)
@@ -219,22 +223,26 @@ def load_moments(ptr, size, job, first, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def merge(ptr, size, job, scalars, cfg: tl.constexpr):
-    count, mean, mean_lo, m2 = load_moments(ptr, size, job, 0, scalars, cfg)
+    count, mean, mean_lo, m2 = load_parts(ptr, size, job, 0, scalars, cfg)
+    exact = count.to(tl.float64)  # The caller sees the count of `merged`, which fp32 would round.
     if cfg.launch.stage != "cluster":  # A cluster's partials fit one tile.
         first = cfg.tile.parts
         while first < size.parts:
             # Each lane does Chan's update. The first mean stays, and `mean_lo` takes the changes.
-            more, next_mean, next_mean_lo, next_m2 = load_moments(
-                ptr, size, job, first, scalars, cfg
-            )
+            more, next_mean, next_mean_lo, next_m2 = load_parts(ptr, size, job, first, scalars, cfg)
             mean = tl.where(count > 0, mean, next_mean)
             delta = (next_mean - mean) + (next_mean_lo - mean_lo)
             shift = delta * (more / tl.maximum(count + more, 1.0))
             mean_lo += shift
             m2 += next_m2 + count * shift * delta
             count += more
+            if ptr.merged is not None:
+                exact += more
             first += cfg.tile.parts
-    return merge_moments(count, mean, mean_lo, m2, cfg)
+    count, mean, mean_lo, m2 = merge_moments(count, mean, mean_lo, m2, cfg)
+    if ptr.merged is not None:
+        store_moments((tl.sum(exact, 1), mean, mean_lo, m2), ptr, job)
+    return count, mean, mean_lo, m2
 
 
 @triton.jit
@@ -242,7 +250,8 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """Return what apply needs of each group: its mean, its rstd and `mean_lo`."""
     if cfg.math.source == "input" or cfg.launch.stage == "merge":
         count, mean, mean_lo, m2 = totals
-        if ptr.mask is not None:  # An empty set's rstd must be finite, also with an eps of 0.
+        if ptr.mask is not None or ptr.moments is not None:
+            # An empty set's rstd must be finite, also with an eps of 0.
             m2 = tl.where(count > 0, m2, 1.0)
         if cfg.math.form == "clamped":
             rstd = rsqrt(m2 / tl.maximum(count, 1.0), ptr.x)
@@ -272,12 +281,14 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
     """Save the statistics, and update the running ones or leave their terms for `batch_sum`."""
     mean = totals[1]
     save_statistics(coeffs, job.has_group, ptr, job, cfg)
+    if cfg.launch.stage == "single":  # It has no merge to do this.
+        store_moments(totals, ptr, job)
     if ptr.running_mean is not None:
         unbiased = totals[3] / (totals[0] - 1)
         if cfg.math.pooled:
             updates = job.has_group
-            if ptr.mask is not None and not cfg.math.overwrite:  # A variance takes two values.
-                updates &= totals[0] > 1
+            if (ptr.mask is not None or ptr.moments is not None) and not cfg.math.overwrite:
+                updates &= totals[0] > 1  # A variance takes two values.
             update_running(
                 ptr, job.group, params.running, mean, unbiased, updates, scalars.momentum, cfg
             )

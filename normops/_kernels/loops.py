@@ -30,7 +30,7 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
         if cfg.math.backward:
             dy = read_tile(x, ptr.dy, 1, step, cfg)
         x = read_tile(x, ptr.x, 0, step, cfg)
-    elif cfg.math.backward:
+    elif ptr.dy is not None:
         dy = load_tile(
             ptr.dresidual if cfg.math.reuse_dz else ptr.dy, size, job, step, last_use, cfg
         )
@@ -53,7 +53,7 @@ def prefetch(ptr, size, job, step, cfg: tl.constexpr):
     prefetch_tile(ptr.x, size, job, step, cfg)
     if ptr.skip is not None:
         prefetch_tile(ptr.skip, size, job, step, cfg)
-    if cfg.math.backward:
+    if ptr.dy is not None:
         prefetch_tile(ptr.dresidual if cfg.math.reuse_dz else ptr.dy, size, job, step, cfg)
 
 

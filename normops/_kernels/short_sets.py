@@ -18,6 +18,7 @@ import triton.language as tl
 
 from . import backward, forward
 from .epilogue import epilogue, epilogue_gradient, total_of, with_scale
+from .moments import store_moments
 from .numeric import (
     INTERPRETED,
     downcast,
@@ -201,6 +202,7 @@ def normalize(params, ptr, size, sets, scalars, cfg: tl.constexpr):
     totals = forward.moments(count, pivot, linear, square, cfg)
     coeffs = forward.coefficients(totals, None, ptr, size, sets, scalars, cfg)
     forward.save_statistics(coeffs, sets.has_group, ptr, sets, cfg)
+    store_moments(totals, ptr, sets)
     mean, rstd, mean_lo = coeffs
     if cfg.math.form == "centred":
         x = deviation - per_lane(mean - pivot + mean_lo, cfg)

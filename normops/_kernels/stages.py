@@ -138,7 +138,7 @@ def apply(index, steps, ptr, size, scalars, cfg: tl.constexpr):
         coeffs = steps.coefficients(totals, params, ptr, size, job, scalars, cfg)
         if job.part == 0:
             steps.store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg)
-    elif cfg.math.source == "input":
+    elif cfg.math.source == "input" or cfg.math.source == "moments":
         coeffs = load_coefficients(ptr, size, job, cfg)
     else:
         coeffs = steps.coefficients(None, params, ptr, size, job, scalars, cfg)

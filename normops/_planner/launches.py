@@ -37,7 +37,7 @@ def launches_for(
     sums_batch: bool,
     ranks: int = 0,
 ) -> Launches:
-    """`ranks` is the number of partials, where SyncBatchNorm's ranks have made them."""
+    """`ranks` is the number of partials, where other ranks or tiles have made them."""
     problem, tiling, choice, tuning = (
         schedule.problem,
         schedule.tiling,
@@ -60,6 +60,8 @@ def launches_for(
     has_partials = problem.reduces and choice.schedule not in ("single", "cluster")
     terms_at = 4 * sets * (parts + coefficients) if has_partials else 0
     planes = 3 if problem.prelu else 2
+    if math.source == "moments" and not problem.reduces:  # Only the coefficients need room.
+        terms_at = 4 * sets * (ranks + 1)
     errors_at = terms_at + (planes * problem.samples * terms * term_channels if sums_batch else 0)
     scratch = errors_at + (sets if sums_batch and leaves_errors else 0)
 
@@ -94,13 +96,13 @@ def launches_for(
 
     if not problem.reduces:
         launches = [tiled("apply", schedule.apply_tiling)]
-        if not problem.applies:  # all that is left is to merge the partials of other ranks
-            launches = [_merge(tuning, norm, math, launches[0].sizes)]
+        if math.source == "moments" or not problem.applies:
+            launches = [_merge(tuning, norm, math, launches[0]), *launches * problem.applies]
     elif choice.schedule == "two_stage":
         launches = [tiled("reduce", tiling), tiled("apply", tiling, merges=True)]
     elif choice.schedule == "three_stage":
         launches = [tiled("reduce", tiling)]
-        launches.append(_merge(tuning, norm, math, launches[0].sizes))
+        launches.append(_merge(tuning, norm, math, launches[0]))
         if problem.applies:
             launches.append(tiled("apply", schedule.apply_tiling))
     else:
@@ -201,12 +203,13 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
     )
 
 
-def _merge(tuning: Tuning, norm: str, math: MathConfig, sizes: Sizes) -> Launch:
+def _merge(tuning: Tuning, norm: str, math: MathConfig, tiled: Launch) -> Launch:
     """Give each set a program. One warp needs no barriers, so it is quickest on few partials."""
+    sizes, weighted = tiled.sizes, tiled.config.tile.weighted and math.source == "moments"
     warps = 1 if sizes.parts <= tuning.partials_per_warp else 4
     config = Config(
         replace(math, activation=None),
-        TileConfig(parts=tuning.partials_per_warp * warps),
+        TileConfig(parts=tuning.partials_per_warp * warps, weighted=weighted),
         LaunchConfig(norm, "merge", warps),
     )
     sizes = sizes._replace(block_groups=1, blocks=sizes.groups)

@@ -155,7 +155,7 @@ def problem_of(spec: Spec) -> Problem:
     backward = spec.direction == "backward"
     # With frozen statistics, dx needs no sums. If anything else does, reduce writes dx as well.
     only_dx = present(spec.outputs).keys() - {"dresidual", "dscale"} == {"out"}
-    frozen_sums = backward and norm.source == "running" and not only_dx
+    frozen_sums = backward and norm.source in ("running", "moments") and not only_dx
     full_size = [t for name, t in present(spec.inputs).items() if name in FULL_SIZE]
     mask = spec.inputs.signs or spec.outputs.signs
     return Problem(
@@ -167,6 +167,7 @@ def problem_of(spec: Spec) -> Problem:
         itemsize=ITEMSIZE[x.dtype],
         pooled=norm.pooled,
         backward=backward,
+        given=norm.source == "moments",
         fused=norm.activation is not None,
         per_sample=norm.per_sample or _shifts_per_sample(spec),
         input_itemsizes=sum(ITEMSIZE[t.dtype] for t in full_size),
@@ -235,7 +236,9 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
         exact_shift=bool(spec.inputs.shift) and problem.centred and mixes_channels,
         lone_value=backward and own_statistics and problem.centred and set_values == 1,
         packed=spec.statistics == "packed",
-        split_mean=own_statistics and spec.statistics == "packed" and norm.form == "centred",
+        split_mean=norm.source in ("input", "moments")
+        and spec.statistics == "packed"
+        and norm.form == "centred",
         correct_mean=own_statistics and spec.statistics == "rounded" and backward,
         overwrite=spec.running == "store",
         dresidual=outputs.dresidual is not None,
@@ -245,7 +248,9 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
     )
     gradients = outputs.dweight, outputs.dbias, outputs.dprelu
     sums_batch = not norm.pooled and any([spec.running, *gradients])
-    ranks = math.prod(spec.inputs.counts.shape) if spec.inputs.counts else 0
+    parts = spec.inputs.counts or spec.inputs.moments
     chosen = schedule(problem, hardware, choice)
-    launches = launches_for(chosen, hardware, norm.name, config, sums_batch, ranks)
+    launches = launches_for(
+        chosen, hardware, norm.name, config, sums_batch, parts.shape[0] if parts else 0
+    )
     return chosen.choice.schedule, launches

@@ -20,6 +20,7 @@ class Problem:
     aligned: bool = True  # Every big tensor starts on a multiple of VECTOR_BYTES.
     reduces: bool = True  # whether it has these two steps
     applies: bool = True
+    given: bool = False  # Its statistics are those of more than this tensor.
     fused: bool = False  # It has an activation, which takes registers.
     per_sample: bool = False  # Weight and bias, or the shift, are (N, C).
     input_itemsizes: int = 0  # summed over the inputs of x's shape

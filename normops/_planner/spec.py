@@ -53,7 +53,7 @@ class Norm(NamedTuple):
     @property
     def pooled(self) -> bool:
         """Whether the statistics span the batch. With frozen ones, InstanceNorm is BatchNorm."""
-        return self.name in ("batch_norm", "sync_batch_norm") or self.source != "input"
+        return self.name in ("batch_norm", "sync_batch_norm") or self.source == "running"
 
     @property
     def per_position(self) -> bool:

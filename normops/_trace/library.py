@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat, functional
+from .._fused import schemas, sync
 from . import values
 from .heap import container_type, is_instantiable
 from .operators import Operators
@@ -37,7 +38,7 @@ PURE = (
 # These read PyTorch's settings. The guards make the same call, and compare its result.
 SETTINGS = (
     torch.is_autocast_enabled, torch.get_autocast_dtype, torch.get_default_dtype,
-    torch.is_inference_mode_enabled, *_compat.SETTINGS,
+    torch.is_inference_mode_enabled, torch.distributed.is_available, *_compat.SETTINGS,
 )  # fmt: skip
 # A fake tensor gives the same answer to these as the real one.
 QUERIES = {
@@ -256,6 +257,27 @@ def _has_torch_function(tracer: Operators, *args: Any) -> bool:
     if any(type_of(each) is tracer.recorder.subclass for each in leaves):
         return True
     return _setting(_compat.has_function_mode, tracer)
+
+
+@stands_for(torch.autograd.Function.apply.__func__)  # type: ignore[attr-defined]
+def _apply(tracer: Operators, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    if kind is not _compat.SYNC_FUNCTION or not args[0].fake.numel():
+        raise Refusal(f"it calls the autograd function {kind.__name__}")
+    tracer.pin(kind)
+    *operands, group, _ = args
+    name = _of_group(operator.attrgetter("group_name"), tracer, group)
+    return tracer.op(schemas.shared_norm.op, *sync.arguments(*operands, name))  # type: ignore[call-arg]
+
+
+def _of_group(function: Any, tracer: Operators, group: Any = None) -> Any:
+    guards, variable = tracer.guards, tracer.variable(group) or "None"
+    guards.require_same(guards.let("{}({})", guards.constant(function), variable), function(group))
+    return function(group)
+
+
+if torch.distributed.is_available():
+    _size = torch.distributed.get_world_size
+    FUNCTIONS[_size] = functools.partial(_of_group, _size)
 
 
 # Classes
