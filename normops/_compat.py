@@ -32,6 +32,8 @@ def release_of(version: str) -> tuple[int, ...]:
 
 # Stock's CUDA GroupNorm returns contiguous tensors before this release, and channels last since.
 GROUP_NORM_KEEPS_LAYOUT = release_of(torch.__version__) >= (2, 15)
+# Before this release, `group_norm` copies its input to the result's layout, and saves that copy.
+GROUP_NORM_COPIES = release_of(torch.__version__) < (2, 14)
 # Stock's CUDA backward of a padded `avg_pool2d` ignores the padding in channels last.
 PADDED_POOL_IS_WRONG = release_of(torch.__version__) < (2, 15)
 

@@ -83,6 +83,7 @@ INTERNAL = (
     "dy",
     "out",  # y in forward, and dx in backward
     "total",
+    "x_copy",  # x in channels first, for backward
     "mean",  # With packed statistics, this holds rstd too.
     "rstd",
     "signs",  # one bit for each value of the activation's input, in x's memory order
@@ -97,7 +98,7 @@ FIELDS = tuple(
 )
 # These fields have x's shape. Where their layouts tie, the first one's wins.
 _FULL = [(each.name, each.gradient) for each in OPERANDS[1:] if each.shape is Shape.FULL]
-FULL_SIZE = "out", "total", "x", "dy", *(name for pair in _FULL for name in pair if name)
+FULL_SIZE = "out", "total", "x", "dy", *(n for pair in _FULL for n in pair if n), "x_copy"
 
 # A `Tensors` holds real tensors, their signatures or graph nodes. A field that is None is absent,
 # and a kernel is compiled without the code for it.

@@ -84,6 +84,12 @@ class Case:
         else:
             inputs = Tensors(x=x, weight=vector, bias=vector, **running)
             outputs = Tensors(out=x, **saved)
+        if self.layout.startswith("last+") and not norm.pooled:  # The results are channels first.
+            last = x._replace(strides=layout.channels_last(self.shape))
+            if not backward:
+                inputs, outputs = inputs._replace(x=last), outputs._replace(x_copy=x)
+            elif self.layout == "last+last":
+                inputs = inputs._replace(dy=last)
         slots = itertools.count()
         return Spec(
             norm,

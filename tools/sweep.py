@@ -86,8 +86,11 @@ def arguments(case: Case, spec: Spec) -> list[Any]:
     def vector(like: Signature) -> torch.Tensor:
         return torch.rand(like.shape, dtype=getattr(torch, like.dtype), device="cuda")
 
+    def full(like: Signature) -> torch.Tensor:
+        return case.tensor().as_strided(like.shape, like.strides)
+
     inputs = present(spec.inputs).items()
-    return [*(case.tensor() if n in ("x", "dy") else vector(t) for n, t in inputs), EPS, MOMENTUM]
+    return [*(full(t) if n in ("x", "dy") else vector(t) for n, t in inputs), EPS, MOMENTUM]
 
 
 def warm(item: Item) -> Work:

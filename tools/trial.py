@@ -171,13 +171,19 @@ class Trial:
                 strides=gradient_strides(x, dy, self.training or self.route != "default")
             )
         elif self.route == "default" and self.op == "group" and device == "cuda":
-            dy = dy if _compat.GROUP_NORM_KEEPS_LAYOUT else y  # Stock's derivative copies it.
+            # Stock's derivative copies it.
+            dy = y if _compat.GROUP_NORM_COPIES and not forward.outputs.x_copy else dy
         residual = inputs.residual if self.activation and not forward.outputs.signs else None
         dresidual = dx if self.residual and (self.activation or self.mask) else None
         backward = forward._replace(
             direction="backward",
             inputs=forward.inputs._replace(
-                dy=dy, signs=forward.outputs.signs, residual=residual, skip=None, sum_shift=None
+                x=forward.outputs.x_copy or forward.inputs.x,
+                dy=dy,
+                signs=forward.outputs.signs,
+                residual=residual,
+                skip=None,
+                sum_shift=None,
             ),
             outputs=Tensors(
                 out=dx if wants_dx else None,

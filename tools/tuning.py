@@ -36,12 +36,15 @@ def summary(planned: Plan) -> str:
     """Name a plan by all that its speed depends on. Timings and snapshots use these names."""
     parts = []
     for config, grid, sizes, cluster, *_ in planned.launches:
+        if config.launch.stage == "clear":
+            continue
         tile = config.tile
         shape = tile.samples, tile.rows, tile.channels, tile.span, tile.groups
         facts = {
             "v": tile.vector, "cluster": cluster, "steps": sizes.row_steps * sizes.span_steps,
             "ahead": tile.prefetch + 1, "parts": tile.parts, "sum": tile.sum_rows, "lag": sizes.lag,
         }  # fmt: skip
+        facts["ring"] = sizes.tiles * tile.ring
         flags = [name for name in ("resident", "straddles", "spans_batch") if getattr(tile, name)]
         words = [f"{config.launch.stage} {grid}x{config.launch.warps}", "x".join(map(str, shape))]
         parts.append(" ".join(words + [f"{k}{v}" for k, v in facts.items() if v > 1] + flags))

@@ -1,4 +1,4 @@
-"""`native_group_norm`, its backward, and `group_norm` for the two options."""
+"""`native_group_norm`, its backward, and `group_norm` for transposing and the two options."""
 
 import functools
 import math
@@ -29,6 +29,8 @@ def register(registry: Registry, settings: Settings) -> None:
     registry.leaf(_BACKWARD)
     if settings.keep_layout:
         registry.composite(_with_options(keep_layout=True, autocast=False))
+    elif _compat.GROUP_NORM_COPIES:
+        registry.composite(_TRANSPOSING)
     elif _report.active:
         registry.composite(_WATCH_COPIES)
     if settings.keep_dtype:
@@ -133,6 +135,13 @@ def _with_options(keep_layout: bool, autocast: bool) -> Override:
     )
 
 
+def _transposing(input: Signature, *others: Any) -> Spec:
+    """Take the calls that stock would first copy to channels first, and leave it all others."""
+    if not layout.is_channels_last(input) or stock_strides(input) == kept(input):
+        raise Declined("")
+    return group_norm(input, *others, keep_layout=False, autocast=False)
+
+
 def _watch_copies(input: Signature, *_: Any) -> Spec:
     if (
         len(input.shape) > 2
@@ -153,5 +162,9 @@ _FORWARD = Override(aten.native_group_norm.default, native_group_norm, NAME)
 _BACKWARD = Override(
     aten.native_group_norm_backward.default, native_group_norm_backward, NAME, "backward"
 )
+_TRANSPOSING = Override(
+    aten.group_norm.default, _transposing, NAME,
+    lapses="", under_mode=ops.under_mode, counts_fallbacks=False, declines_most=True,
+)  # fmt: skip
 _WATCH_COPIES = Override(aten.group_norm.default, _watch_copies, NAME, lapses="")
 _WATCH_CASTS = Override(aten.group_norm.default, _watch_casts, NAME, lapses="")

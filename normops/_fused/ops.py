@@ -65,8 +65,8 @@ def under_mode(wanted: Spec, args: Sequence[Any]) -> Any:
     They save what the plan would, so a checkpoint may recompute under other modes than it ran with.
     """
     tensors = Tensors(*(like and args[like.slot] for like in wanted.inputs))
-    if wanted.relayout:
-        memory_format = getattr(torch, wanted.relayout)
+    if wanted.relayout or wanted.spared_by:
+        memory_format = getattr(torch, wanted.relayout or "contiguous_format")
         tensors = tensors._replace(x=Tensor.contiguous(tensors.x, memory_format=memory_format))
     if wanted.running and not wanted.bumps_versions:
         mean, var = tensors.running_mean.data, tensors.running_var.data

@@ -19,6 +19,7 @@ from .._operands import (
     present,
 )
 from .._planner import layout
+from .._planner.plan import transposed_in
 from .._planner.signs import signs_for
 from .._planner.spec import (
     Derivative,
@@ -148,15 +149,28 @@ def _foreseen_backward(forward: Spec) -> Spec:
 
 
 def in_layout(call: Call, strides: Strides) -> Spec:
-    """Return `differentiable`, with x first copied to the output's strides if it has others."""
-    x = call.tensors.x
+    """Return `differentiable`. If x has other strides, backward gets a copy, as in stock."""
+    x, spec = call.tensors.x, differentiable(call, strides)
     if layout.has_layout(x, strides):
-        return differentiable(call, strides)
+        return spec
+    spared_by = "keep_layout" if layout.is_channels_last(x) else None
+    if transposed_in(spec) == ("out",):
+        return _with_x_copy(spec._replace(spared_by=spared_by))
     first = strides == layout.contiguous(x.shape)
     copy = call.tensors._replace(x=x._replace(strides=strides, aligned=True))
     return differentiable(call._replace(tensors=copy), strides)._replace(
-        relayout="contiguous_format" if first else CHANNELS_LAST[len(x.shape)],
-        spared_by="keep_layout" if layout.is_channels_last(x) else None,
+        relayout="contiguous_format" if first else CHANNELS_LAST[len(x.shape)], spared_by=spared_by
+    )
+
+
+def _with_x_copy(spec: Spec) -> Spec:
+    """Apply transposes x as it does y. To save x itself would forbid the caller to change it."""
+    (node,), y = spec.derivatives, spec.outputs.out
+    saved = tuple("x_copy" if name == "x" else name for name in node.saved)
+    return spec._replace(
+        outputs=spec.outputs._replace(x_copy=y._replace(dtype=spec.inputs.x.dtype)),
+        derivatives=(node._replace(saved=saved, copies=(*node.copies, ("x_copy", "x"))),),
+        untracked=spec._replace(backward=None),
     )
 
 

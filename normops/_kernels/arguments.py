@@ -9,8 +9,8 @@ Source = Literal["input", "running", "moments", "given"]
 # "centred" subtracts the mean and "rms" does not. "clamped" divides by max(rms, eps).
 Form = Literal["centred", "rms", "clamped"]
 Stage = Literal[
-    "single", "cluster", "pipelined", "short_sets", "reduce", "merge", "apply", "batch_sum",
-    "gather",
+    "single", "cluster", "team", "pipelined", "short_sets", "reduce", "merge", "apply",
+    "batch_sum", "clear", "gather",
 ]  # fmt: skip
 
 
@@ -49,7 +49,8 @@ class Sizes(NamedTuple):
     terms: Any = 1  # per-channel terms that each sample leaves for `batch_sum`
     terms_at: Any = 0  # where these regions of scratch start
     errors_at: Any = 0
-    tiles: Any = 0  # the tiles of all programs, in `short_sets`
+    # These are all programs' tiles in `short_sets`, a ring's tiles, or the counters to clear.
+    tiles: Any = 0
     vector_length: Any = 0  # These are x's own channels, however the kernel sees x.
     # `reciprocal` of each size that the kernel divides by.
     inv_width: Any = None
@@ -130,6 +131,10 @@ class TileConfig:
     weighted: bool = False  # Weights differ within a set, so backward's sums must include them.
     prefetch: int = 0  # how many tiles ahead to bring into L2, or into shared memory
     resident: bool = False  # x and dy stay in shared memory from reduce to apply.
+    ring: bool = False  # Only a job's last tiles stay, and the others pass through their places.
+    # These tensors are channels first in a channels-last call, with this many rows in an access.
+    transposed: tuple[str, ...] = ()
+    row_vector: int = 1
     spans_batch: bool = False  # A cluster has a block of every sample, and adds up their terms.
     partial_bytes: int = 0  # A cluster shows its partials and terms in this much shared memory.
     sum_rows: int = 0  # the tile of `batch_sum`; 0 where this launch has none

@@ -42,6 +42,7 @@ from .tiles import (
     store_tile,
     zero_edges,
 )
+from .transposed import store_in_layout
 
 
 class Parameters(NamedTuple):
@@ -110,7 +111,7 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
     centred, dz, third, scale = recompute(tile_params, tiles, True, ptr, size, job, step, cfg)
     if cfg.math.source != "input" and ptr.out is not None:
         # Statistics from elsewhere make dx independent of the sums, so one pass does it all.
-        store_tile(ptr.out, only_valid(dz * scale, tiles, ptr), size, job, step, cfg)
+        store_in_layout("out", ptr.out, only_valid(dz * scale, tiles, ptr), size, job, step, cfg)
     centred, dz = zero_edges(centred, size, job, step, cfg), zero_edges(dz, size, job, step, cfg)
     if cfg.tile.channel_rows:
         if ptr.dweight is not None or ptr.dbias is not None:
@@ -280,7 +281,8 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     dx = dz * scale if ptr.dy is not None else tl.zeros_like(centred)
     if not FROZEN:
         dx -= centred * slope + offset
-    store_tile(ptr.out, only_valid(zero_if_lone(dx, cfg), tiles, ptr), size, job, step, cfg)
+    dx = only_valid(zero_if_lone(dx, cfg), tiles, ptr)
+    store_in_layout("out", ptr.out, dx, size, job, step, cfg)
 
 
 @triton.jit

@@ -48,6 +48,7 @@ from .tiles import (
     tile_position,
     zero_edges,
 )
+from .transposed import store_in_layout
 
 
 class Parameters(NamedTuple):
@@ -319,7 +320,9 @@ def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     origin, mask, lane = tile_position(size, job, step, cfg)
     mask &= between(lane, job.begin, job.end, cfg)
     y = epilogue(z, tiles.residual, params.negative_slope, ptr, origin, job.offsets, mask, cfg)
-    store_tile(ptr.out, only_valid(y, tiles, ptr), size, job, step, cfg)
+    store_in_layout("out", ptr.out, only_valid(y, tiles, ptr), size, job, step, cfg)
+    if ptr.x_copy is not None:
+        store_in_layout("x_copy", ptr.x_copy, tiles.x, size, job, step, cfg)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from .masks import load_valid
 from .shared import await_copies, copy_tile, instruction, read_tile
 from .signs import load_signs
 from .tiles import load_mask, load_tile, prefetch_tile, tile_position
+from .transposed import load_in_layout, prefetch_in_layout
 
 
 class Tiles(NamedTuple):
@@ -24,16 +25,15 @@ class Tiles(NamedTuple):
 
 @triton.jit
 def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
-    x = load_tile(ptr.x, size, job, step, last_use, cfg)
+    x = load_in_layout("x", ptr.x, size, job, step, last_use, cfg)
     dy, residual, scale, skip, valid = x, x, x, x, x
     if cfg.tile.resident:
         if cfg.math.backward:
-            dy = read_tile(x, ptr.dy, 1, step, cfg)
-        x = read_tile(x, ptr.x, 0, step, cfg)
+            dy = read_tile(x, ptr.dy, 1, size, step, cfg)
+        x = read_tile(x, ptr.x, 0, size, step, cfg)
     elif ptr.dy is not None:
-        dy = load_tile(
-            ptr.dresidual if cfg.math.reuse_dz else ptr.dy, size, job, step, last_use, cfg
-        )
+        gradient = ptr.dresidual if cfg.math.reuse_dz else ptr.dy
+        dy = load_in_layout("dy", gradient, size, job, step, last_use, cfg)
     if ptr.residual is not None:
         residual = load_tile(ptr.residual, size, job, step, last_use, cfg)
     elif ptr.signs is not None:
@@ -50,11 +50,12 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
 
 @triton.jit
 def prefetch(ptr, size, job, step, cfg: tl.constexpr):
-    prefetch_tile(ptr.x, size, job, step, cfg)
+    prefetch_in_layout("x", ptr.x, size, job, step, cfg)
     if ptr.skip is not None:
         prefetch_tile(ptr.skip, size, job, step, cfg)
     if ptr.dy is not None:
-        prefetch_tile(ptr.dresidual if cfg.math.reuse_dz else ptr.dy, size, job, step, cfg)
+        gradient = ptr.dresidual if cfg.math.reuse_dz else ptr.dy
+        prefetch_in_layout("dy", gradient, size, job, step, cfg)
 
 
 @triton.jit
@@ -99,6 +100,12 @@ def apply_loop(body: tl.constexpr, params, tiles, ptr, size, job, cfg: tl.conste
     if cfg.tile.loops:
         step = job.steps - (2 if PEELED else 1)
         while step >= 0:
+            if cfg.tile.ring:  # The tiles that did not stay return to the places of those applied.
+                early = step - cfg.tile.prefetch
+                if (early >= 0) & (early < job.steps - size.tiles):
+                    copy_tiles(ptr, size, job, early, cfg)
+                instruction("cp.async.commit_group;")
+                await_copies(cfg.tile.prefetch)
             tiles_now = load_tiles(ptr, size, job, step, True, cfg)
             if cfg.tile.prefetch > 0 and cfg.launch.stage == "apply":
                 prefetch(ptr, size, job, step - cfg.tile.prefetch, cfg)

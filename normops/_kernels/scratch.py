@@ -23,7 +23,8 @@ def load_planes(pointers, stride, mask, cfg: tl.constexpr):
     """Where there are fewer than four values, the compiler drops the other loads."""
     # Within one launch, L1 may hold a line from before another program wrote it. Only then is it
     # bypassed, because programs that all ask L2 for the same line queue up.
-    cache: tl.constexpr = ".cg" if cfg.launch.stage == "pipelined" else ""
+    SAME_LAUNCH: tl.constexpr = cfg.launch.stage == "pipelined" or cfg.launch.stage == "team"
+    cache: tl.constexpr = ".cg" if SAME_LAUNCH else ""
     return (
         tl.load(pointers, mask, other=0.0, cache_modifier=cache),
         tl.load(pointers + stride, mask, other=0.0, cache_modifier=cache),

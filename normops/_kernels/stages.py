@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from . import backward, forward
+from . import backward, forward, teams
 from .arguments import Config, Scalars, Sizes, kernel_name
 from .batch_sum import batch_sum, cluster_sum
 from .loops import load_first_tiles, load_last_tiles
@@ -107,9 +107,7 @@ def reduce(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     partial = steps.reduce(params, tiles, ptr, size, job, scalars, cfg)
     store_partial(ptr, size, job, partial)
     if cfg.launch.stage == "pipelined":
-        # One thread does the release, so every thread's stores must come before it.
-        tl.debug_barrier()
-        tl.atomic_add(ptr.counters + 1 + job.block, 1, sem="release")
+        teams.arrive(ptr, job, None)
 
 
 @triton.jit
@@ -125,13 +123,15 @@ def merge(index, steps, ptr, size, scalars, cfg: tl.constexpr):
 
 @triton.jit
 def apply(index, steps, ptr, size, scalars, cfg: tl.constexpr):
-    job = start_job(index, size, cfg)
+    merge_and_apply(start_job(index, size, cfg), steps, ptr, size, scalars, cfg)
+
+
+@triton.jit
+def merge_and_apply(job, steps, ptr, size, scalars, cfg: tl.constexpr):
     tiles = load_last_tiles(ptr, size, job, cfg)
     params = steps.load_parameters(ptr, size, job, scalars, cfg)
     if cfg.launch.stage == "pipelined":
-        while tl.atomic_add(ptr.counters + 1 + job.block, 0, sem="acquire") < size.parts:
-            pass
-        tl.debug_barrier()
+        teams.await_parts(ptr, size, job, True)
     if cfg.tile.parts > 0:
         # Each of a set's programs merges for itself, so none waits for another to do it.
         totals = steps.merge(ptr, size, job, scalars, cfg)
@@ -161,6 +161,31 @@ def pipelined(steps, ptr, size, scalars, cfg: tl.constexpr):
 
 
 @triton.jit
+def team(index, steps, ptr, size, scalars, cfg: tl.constexpr):
+    """Any number of programs share their sets, and exchange their partials in global memory.
+
+    Nothing makes a team's programs run at once. So one that has waited long reduces the others'
+    jobs itself, and then its own again. This cannot hang, and the partials keep their bits.
+    """
+    job = start_job(index, size, cfg)
+    current, is_patient, is_merged = index, tl.full((), 0, tl.int1), tl.full((), 0, tl.int1)
+    while ~is_merged:
+        other = locate(current, size, cfg)
+        tiles, params = load_first_tiles(steps.load_parameters, ptr, size, other, scalars, cfg)
+        is_first = teams.claim(current, ptr, size)
+        partial = steps.reduce(params, tiles, ptr, size, other, scalars, cfg)
+        store_partial(ptr, size, other, partial)
+        teams.arrive(ptr, job, is_first)
+        if current == index:
+            is_merged = teams.await_parts(ptr, size, job, is_patient)
+        if ~is_merged:
+            part = teams.draw_part(ptr, size, job)
+            is_patient = part < 0  # Some running program then has each of the jobs.
+            current = tl.where(is_patient, index, index - job.part + part)
+    merge_and_apply(job, steps, ptr, size, scalars, cfg)
+
+
+@triton.jit
 def run_stage(index, steps, ptr, size, scalars, cfg: tl.constexpr):
     if cfg.launch.stage == "single":
         single(index, steps, ptr, size, scalars, cfg)
@@ -175,6 +200,11 @@ def run_stage(index, steps, ptr, size, scalars, cfg: tl.constexpr):
         apply(size.programs - 1 - index, steps, ptr, size, scalars, cfg)
     elif cfg.launch.stage == "pipelined":
         pipelined(steps, ptr, size, scalars, cfg)
+    elif cfg.launch.stage == "team":
+        team(index, steps, ptr, size, scalars, cfg)
+    elif cfg.launch.stage == "clear":
+        wait_for_previous_launch(cfg)
+        teams.clear(index, ptr, size, cfg)
     elif cfg.launch.stage == "short_sets":
         wait_for_previous_launch(cfg)
         short_sets(index, ptr, size, scalars, cfg)

@@ -22,6 +22,7 @@ class Job(NamedTuple):
     block: Any  # counted across samples
     chunk: Any
     part: Any  # which of its sets' partials this job makes; per channel in columns
+    first_channel: Any
     channel: Any  # [tile_channels]
     has_channel: Any
     group: Any  # [tile_groups]
@@ -176,6 +177,7 @@ def locate(index, size, cfg: tl.constexpr):
         sample * size.blocks + block,
         chunk,
         piece * size.row_chunks * size.span_chunks + chunk,
+        first_channel,
         first_channel + channel,
         channel < channels,
         group,
@@ -277,9 +279,14 @@ def prefetch_tile(pointer, size, job, step, cfg: tl.constexpr):
     """Start a tile on its way to L2. Unlike a load, this holds no registers while it waits."""
     origin, _, _ = tile_position(size, job, step, cfg)
     wanted = load_mask(size, job, step, cfg) & (tl.cast(step, tl.uint32) < job.steps)
+    prefetch_vectors(pointer + origin, job.offsets, wanted, cfg.tile.vector)
+
+
+@triton.jit
+def prefetch_vectors(pointer, offsets, wanted, VECTOR: tl.constexpr):
     tl.inline_asm_elementwise(
         "@$2 prefetch.global.L2 [$1];", "=r,l,b",
-        [pointer + origin + every(cfg.tile.vector, job.offsets), every(cfg.tile.vector, wanted)],
+        [pointer + every(VECTOR, offsets), every(VECTOR, wanted)],
         tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 

@@ -6,8 +6,9 @@ from typing import Literal
 from .tuning import Tile
 
 Name = Literal[
-    "single", "cluster", "two_stage", "three_stage", "pipelined", "short_sets", "elementwise"
-]
+    "single", "cluster", "team", "two_stage", "three_stage", "pipelined", "short_sets",
+    "elementwise",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Choice:
     lag_bytes: int = 0  # how far `pipelined` runs apply behind reduce
     prefetch: int = 0  # tiles
     columns: bool = False  # Each channel, or each place in a span, is tiled as if it stood alone.
-    cluster: int = 1  # the most programs that share a set, in `cluster` or in `two_stage`
+    cluster: int = 1  # the most programs that share a set, in `cluster`, `team` or `two_stage`
     resident: bool = False  # The tiles stay in shared memory from reduce to apply.
+    ring: int = 0  # If a resident job has more tiles than this, only its last ones stay.
     spans_batch: bool = False  # One cluster has all samples, and spares `batch_sum` its launch.

@@ -1,6 +1,7 @@
 """Spell a schedule out as launches of the kernel, and lay out the scratch that they share."""
 
 from dataclasses import replace
+from math import gcd
 from typing import Any, NamedTuple
 
 from .._kernels.arguments import Config, LaunchConfig, MathConfig, Sizes, TileConfig
@@ -8,9 +9,10 @@ from . import limits, short_sets
 from .problem import Hardware
 from .schedule import Schedule
 from .tiling import Tiling, ceil_div, is_ragged, power_of_two, straddles
-from .tuning import WARP, Tuning
+from .tuning import VECTOR_BYTES, WARP, Tuning
 
 SECTOR_CHANNELS = 8  # A 32-byte sector, the least that memory delivers, has this many fp32 terms.
+CLEARED = 1024  # counters for each program
 PARTIAL_BYTES, BANKS_BYTES = 16, 128  # The tiles below the partials start at the first bank.
 
 
@@ -26,7 +28,7 @@ class Launch(NamedTuple):
 class Launches(NamedTuple):
     launches: tuple[Launch, ...]
     scratch: int  # values of the accumulation type
-    counters: int  # int32 zeros
+    counters: int  # int32 values
 
 
 def launches_for(
@@ -71,7 +73,7 @@ def launches_for(
             problem.samples, problem.rows, problem.channels, problem.span, problem.width,
             problem.groups, tiling.block_groups, tiling.blocks, tiling.pieces, tiling.row_chunks,
             tiling.row_steps, tiling.span_chunks, tiling.span_steps, programs,
-            ranks or parts, schedule.lag, 0, terms, terms_at, errors_at,
+            ranks or parts, schedule.lag, 0, terms, terms_at, errors_at, choice.ring,
         )  # fmt: skip
         tile = _tile_config(stage, schedule, tiling, hardware)
         cluster = (parts if stage == "cluster" else 1) * (problem.samples if spans_batch else 1)
@@ -91,7 +93,8 @@ def launches_for(
             tile,
             LaunchConfig(norm, stage, tiling.warps, hardware.nvidia),
         )
-        shared = tile.partial_bytes + limits.held_bytes(problem, tiling) * choice.resident
+        held = limits.held_bytes(problem, tiling, choice.ring)
+        shared = tile.partial_bytes + held * choice.resident
         return Launch(config, programs + schedule.lag, sizes, cluster, shared)
 
     if not problem.reduces:
@@ -120,7 +123,10 @@ def launches_for(
             launches.append(
                 _batch_sum(tuning, norm, replace(math, correct_mean=leaves_errors), sizes)
             )
-    counters = 1 + problem.samples * tiling.blocks if choice.schedule == "pipelined" else 0
+    blocks, jobs = problem.samples * tiling.blocks, problem.samples * tiling.jobs
+    counters = {"pipelined": 1 + blocks, "team": 1 + 2 * blocks + jobs}.get(choice.schedule, 0)
+    if counters:
+        launches.insert(0, _clear(norm, math, counters))
     return Launches(_finished(launches, hardware), scratch, counters)
 
 
@@ -179,10 +185,11 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
     inner = problem.channels_last or (problem.rows > 1 and stage in ("reduce", "apply"))
     row_loops = tiling.steps > 1 and problem.rows > 1
     span_loops = tiling.steps > 1 and problem.span > 1
+    widest = VECTOR_BYTES // problem.itemsize
     return TileConfig(
         channels_last=problem.channels_last,
         channel_rows=problem.channel_rows,
-        channels_inner=inner and stage != "cluster",
+        channels_inner=inner and stage not in ("cluster", "team"),
         rows=tiling.rows,
         channels=tiling.channels,
         span=tiling.span,
@@ -200,6 +207,9 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
         weighted=grouping != "channel" and not problem.pooled,
         prefetch=schedule.choice.prefetch if row_loops or span_loops else 0,
         resident=schedule.choice.resident,
+        ring=schedule.choice.resident and 0 < schedule.choice.ring < tiling.steps,
+        transposed=problem.transposed,
+        row_vector=gcd(problem.rows, tiling.rows, widest) if problem.transposed else 1,
     )
 
 
@@ -214,6 +224,13 @@ def _merge(tuning: Tuning, norm: str, math: MathConfig, tiled: Launch) -> Launch
     )
     sizes = sizes._replace(block_groups=1, blocks=sizes.groups)
     return Launch(config, sizes.samples * sizes.groups, sizes)
+
+
+def _clear(norm: str, math: MathConfig, counters: int) -> Launch:
+    config = Config(
+        MathConfig(math.backward, False), TileConfig(span=CLEARED), LaunchConfig(norm, "clear", 4)
+    )
+    return Launch(config, ceil_div(counters, CLEARED), Sizes(*[1] * 6, tiles=counters))
 
 
 def _batch_sum(tuning: Tuning, norm: str, math: MathConfig, sizes: Sizes) -> Launch:

@@ -22,9 +22,13 @@ class Illegal(ValueError):
     """A forced choice cannot run as it is."""
 
 
+def can_hold(problem: Problem, hardware: Hardware) -> bool:
+    """Only our own launch has shared memory of our own. The values there have at most 32 bits."""
+    return hardware.shared_bytes > 0 and problem.applies and problem.itemsize <= 4
+
+
 def can_share(problem: Problem, hardware: Hardware) -> bool:
-    """Only our own launch has clusters and shared memory of our own. Partials there are fp32."""
-    return hardware.cluster > 1 and problem.applies and problem.itemsize <= 4
+    return hardware.cluster > 1 and can_hold(problem, hardware)
 
 
 def most_programs(problem: Problem, hardware: Hardware) -> int:
@@ -32,16 +36,16 @@ def most_programs(problem: Problem, hardware: Hardware) -> int:
     return hardware.cluster if can_share(problem, hardware) else 1
 
 
-def held_bytes(problem: Problem, tiling: Tiling) -> int:
+def held_bytes(problem: Problem, tiling: Tiling, ring: int = 0) -> int:
     """Return the size of one job's tiles of x, and in backward of dy too."""
-    values = tiling.steps * tiling.rows * tiling.channels * tiling.span
+    values = min(tiling.steps, ring or tiling.steps) * tiling.rows * tiling.channels * tiling.span
     return values * problem.itemsize * (2 if problem.backward else 1)
 
 
 def room(problem: Problem, hardware: Hardware, tiling: Tiling) -> int:
     """Return how many bytes a job can keep in shared memory."""
     copies = tiling.vector * problem.itemsize >= MIN_COPY and not problem.mixed
-    return hardware.shared_bytes - RESERVED if copies and can_share(problem, hardware) else 0
+    return hardware.shared_bytes - RESERVED if copies and can_hold(problem, hardware) else 0
 
 
 def has_terms(problem: Problem) -> bool:
@@ -51,7 +55,9 @@ def has_terms(problem: Problem) -> bool:
 
 def tiling_of(problem: Problem, hardware: Hardware, choice: Choice) -> Tiling:
     """Fit the tile of a choice that has no columns."""
-    programs = {"single": 1, "cluster": choice.cluster}.get(choice.schedule, 0)
+    programs = {"single": 1, "cluster": choice.cluster, "team": choice.cluster}.get(
+        choice.schedule, 0
+    )
     return fit(problem, hardware, choice.tile, choice.steps, programs)
 
 
@@ -69,21 +75,24 @@ def nearest(problem: Problem, hardware: Hardware, choice: Choice) -> Choice:
     )
     choice = replace(choice, schedule=name, columns=choice.columns and has_columns)
     prefetch, resident, spans = choice.prefetch * hardware.nvidia, False, False
-    if name in ("single", "cluster"):
+    if name in ("single", "cluster", "team"):
         tiling = tiling_of(problem, hardware, choice)
-        if tiling.parts > most_programs(problem, hardware):
+        if name != "team" and tiling.parts > most_programs(problem, hardware):
             # This has the same steps, with the end of a launch for the barrier.
             return replace(
                 choice, schedule="two_stage", prefetch=prefetch, resident=False, spans_batch=False
             )
         name = name if tiling.parts > 1 else "single"
         # A lone tile stays in registers, and tiles that do not fit come from L2 again.
-        fits = held_bytes(problem, tiling) <= room(problem, hardware, tiling)
+        fits = held_bytes(problem, tiling, choice.ring) <= room(problem, hardware, tiling)
+        # A ring's copies must land two barriers behind the last read of their places.
+        if 0 < choice.ring < tiling.steps:
+            fits, prefetch = fits and choice.ring > 2, max(min(prefetch, choice.ring - 2), 0)
         resident = choice.resident and tiling.steps > 1 and fits
         if choice.resident and not resident:
             prefetch = min(prefetch, hardware.tuning.prefetch)
         spans = problem.samples * tiling.parts <= hardware.cluster and tiling.channels <= MAX_WIDTH
-        spans = spans and can_share(problem, hardware)
+        spans = spans and name != "team" and can_share(problem, hardware)
     # Where there are no terms, `spans_batch` asks for nothing.
     spans_batch = choice.spans_batch and (spans or not has_terms(problem))
     return replace(

@@ -20,7 +20,6 @@ class Allocation(NamedTuple):
     shape: tuple[int, ...]
     strides: Strides
     dtype: str
-    zeroed: bool = False
 
 
 class Copy(NamedTuple):
@@ -49,20 +48,21 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
     """`arguments` counts the op's arguments. A `choice` takes the place of the tuning rules."""
     allocations: list[Allocation] = []
 
-    def allocate(like: Signature, zeroed: bool = False) -> Signature:
-        allocations.append(Allocation(like.shape, like.strides, like.dtype, zeroed))
+    def allocate(like: Signature) -> Signature:
+        allocations.append(Allocation(like.shape, like.strides, like.dtype))
         return like._replace(aligned=True, slot=arguments + len(allocations) - 1)
 
     inputs = present(spec.inputs)
     outputs = {name: allocate(like) for name, like in present(spec.outputs).items()}
     tensors, mutated = inputs | outputs, RUNNING if spec.running == "update" else ()
 
-    order, pointers = _memory_order(spec), {}
+    order, transposed, pointers = _memory_order(spec), transposed_in(spec), {}
     copies_in, copies_out, last_copies = list[Copy](), list[Copy](), list[Copy]()
     for name, tensor in tensors.items():
         full = name in FULL_SIZE
+        in_order = full and name not in transposed
         strides = (
-            layout.strides_in(order, tensor.shape) if full else layout.contiguous(tensor.shape)
+            layout.strides_in(order, tensor.shape) if in_order else layout.contiguous(tensor.shape)
         )
         # Signs need aligned vectors.
         misaligned = full and "signs" in tensors and not tensor.aligned
@@ -77,14 +77,13 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
             pointers[name] = tensor
 
     name, (launches, scratch, counters) = _launches(spec, hardware, choice)
-    if copies := [pair for node in spec.derivatives for pair in node.copies]:
+    if copies := [pair for node in spec.derivatives for pair in node.copies if pair[1] != "x"]:
         launches = tuple(_with_copies(each, spec, copies) for each in launches)
     if scratch:
         wide = accumulation_type(spec.inputs.x.dtype)
         pointers["scratch"] = allocate(layout.dense([scratch], wide))
     if counters:
-        # Each call has its own, because another stream or a graph might be using older ones.
-        pointers["counters"] = allocate(layout.dense([counters], "int32"), zeroed=True)
+        pointers["counters"] = allocate(layout.dense([counters], "int32"))
 
     slots = {name: t.slot for name, t in (tensors | present(spec.scalars)).items()}
 
@@ -108,8 +107,8 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
         allocations=tuple(allocations),
         copies_in=tuple(copies_in),
         launches=tuple(
-            each._replace(pointers=_pointers(Tensors(**pointers), index))
-            for index, each in enumerate(launches)
+            each._replace(pointers=_pointers(Tensors(**pointers), each, launches))
+            for each in launches
         ),
         scalars=slots_of(spec.scalars._fields),
         copies_out=tuple(copies_out),
@@ -121,16 +120,18 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
     )
 
 
-def _pointers(tensors: Tensors, launch: int) -> Tensors:
-    """A call's first launch writes the total, which is x to the launches after it."""
-    if launch and tensors.total:
+def _pointers(tensors: Tensors, launch: Launch, launches: tuple[Launch, ...]) -> Tensors:
+    """The launch that first reads x writes the total, which is x to the launches after it."""
+    if launch.config.launch.stage == "clear":
+        return Tensors(counters=tensors.counters)
+    if tensors.total and launch is not launches[bool(tensors.counters)]:
         return tensors._replace(x=tensors.total, total=None, skip=None, sum_shift=None)
     return tensors
 
 
 def _with_copies(launch: Launch, spec: Spec, pairs: Any) -> Launch:
     """Have the launch that writes y also copy the vectors that backward reads."""
-    if launch.config.launch.stage in ("reduce", "merge", "batch_sum"):
+    if launch.config.launch.stage in ("clear", "reduce", "merge", "batch_sum"):
         return launch
     channels, copies = spec.inputs.x.shape[1], []
     for copy, name in pairs:
@@ -171,7 +172,8 @@ def problem_of(spec: Spec) -> Problem:
         fused=norm.activation is not None,
         per_sample=norm.per_sample or _shifts_per_sample(spec),
         input_itemsizes=sum(ITEMSIZE[t.dtype] for t in full_size),
-        mixed=(spec.inputs.dy or x).dtype != x.dtype,
+        mixed=(spec.inputs.dy or x).dtype != x.dtype or bool({"x", "dy"} & {*transposed_in(spec)}),
+        transposed=transposed_in(spec),
         residual=any(
             [spec.inputs.residual, spec.inputs.signs, spec.inputs.scale, spec.inputs.skip]
         ),
@@ -192,11 +194,28 @@ def _shifts_per_sample(spec: Spec) -> bool:
     return shift is not None and shift.shape[0] > 1
 
 
+def transposed_in(spec: Spec) -> tuple[str, ...]:
+    """Name the tensors that are channels first, if the kernel can mix them with the others."""
+    given, norm, shape = (
+        present(spec.inputs) | present(spec.outputs),
+        spec.norm,
+        spec.inputs.x.shape,
+    )
+    full = {name: given[name] for name in FULL_SIZE if name in given}
+    first = tuple(name for name, tensor in full.items() if not layout.is_channels_last(tensor))
+    is_mixed = 0 < len(first) < len(full) and all(layout.is_contiguous(full[n]) for n in first)
+    is_plain = full.keys() <= {"x", "dy", "out", "x_copy"} and not given.keys() & {"mask", "signs"}
+    is_plain = is_plain and not (norm.pooled or norm.per_position)
+    return first if is_mixed and is_plain and math.prod(shape[1:]) < 2**31 else ()
+
+
 def _memory_order(spec: Spec) -> Order:
     """Return the order of dimensions that the kernel can address with the fewest copies."""
     given = present(spec.inputs) | present(spec.outputs)
     tensors = [given[name] for name in FULL_SIZE if name in given]
     shape = tensors[0].shape
+    if transposed_in(spec):
+        return 0, *range(2, len(shape)), 1
     if "signs" in given:
         return signs.order_of(given["signs"], len(shape))
     orders = [layout.order_of(tensor) for tensor in tensors] + [tuple(range(len(shape)))]

@@ -24,7 +24,8 @@ class Problem:
     fused: bool = False  # It has an activation, which takes registers.
     per_sample: bool = False  # Weight and bias, or the shift, are (N, C).
     input_itemsizes: int = 0  # summed over the inputs of x's shape
-    mixed: bool = False  # dy has another dtype than x.
+    mixed: bool = False  # dy has another dtype than x, or either of them is transposed.
+    transposed: tuple[str, ...] = ()  # These tensors are channels first, and the others last.
     residual: bool = False  # It reads a residual, a bit mask, a scale or a skip.
     centred: bool = True
     shift: bool = False
@@ -82,7 +83,7 @@ class Hardware:
     lanes: int = 32  # of a warp
     pdl: bool = False  # programmatic dependent launch
     cluster: int = 1  # the most programs in a thread block cluster
-    shared_bytes: int = 0  # the most shared memory that a program can have
+    shared_bytes: int = 0  # the most that a program can have, if we can fill it ourselves
     tuning: Tuning = WITHOUT_CLUSTERS
 
     def with_clusters(self, most: int) -> "Hardware":

@@ -21,7 +21,7 @@ def fits(problem: Problem, hardware: Hardware, wanted: Tile) -> bool:
     values = power_of_two(problem.rows) * power_of_two(problem.width * problem.span)
     if values > MAX_SET or problem.pooled or problem.per_sample or problem.prelu or problem.masked:
         return False
-    if problem.backward and problem.given:
+    if problem.transposed or (problem.backward and problem.given):
         return False
     return tile_of(problem, hardware, wanted)[0].vector >= problem.sign_bits
 

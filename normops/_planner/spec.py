@@ -114,6 +114,7 @@ class Spec(NamedTuple):
     # The executor first copies x to this memory format, in view of autograd, so that backward
     # finds the copy and need not repeat it. `inputs.x` describes the copy.
     relayout: str | None = None
+    untracked: Any = None  # If it is set, this spec serves the calls that autograd does not record.
     backward: Any = None  # a function that foresees the backward call's spec from this one
     from_output: bool = False  # Backward gets y as `inputs.residual`, and reads only its sign.
     spared_by: str | None = None  # the option that would spare the call's copies

@@ -39,7 +39,7 @@ def hardware_of(device: torch.device) -> Hardware:
         card.multi_processor_count, card.L2_cache_size, nvidia, card.warp_size,
         pdl=nvidia and card.major >= 9,
     )  # fmt: skip
-    if not launches_directly(device):
+    if not launches_directly(device) or card.major < 8:  # Older chips cannot copy asynchronously.
         return hardware
     attribute = functools.partial(driver.device_attribute, index=device.index)
     hardware = dataclasses.replace(hardware, shared_bytes=attribute(driver.DEVICE_MAX_SHARED_BYTES))

@@ -51,8 +51,7 @@ struct Record {
 struct Allocation {
   Ints shape, strides;
   int64_t dtype;
-  bool zeroed;
-  void fields(Record from) { READ(shape), READ(strides), READ(dtype), READ(zeroed); }
+  void fields(Record from) { READ(shape), READ(strides), READ(dtype); }
 };
 
 struct Copy {
@@ -106,8 +105,9 @@ struct Redirect {
 
 struct Route {
   int64_t planner;
+  bool decomposes;  // A declined call goes straight to the op's composite.
   std::optional<Redirect> redirect;
-  void fields(Record from) { READ(planner), READ(redirect); }
+  void fields(Record from) { READ(planner), READ(decomposes), READ(redirect); }
 };
 
 template <class T>
@@ -337,10 +337,8 @@ void replay(const Plan& plan, Values& values) {
   auto device = values[0].toTensor().device();
   c10::DeviceGuard on_device(device);
   at::AutoDispatchBelowADInplaceOrView untracked;
-  for (const auto& each : plan.allocations) {
+  for (const auto& each : plan.allocations)
     values.emplace_back(allocate(each.shape, each.strides, at::ScalarType(each.dtype), device));
-    if (each.zeroed) values.back().toTensor().zero_();
-  }
   // A tensor that is copied on write must get its own memory first.
   for (auto slot : plan.mutated) values[slot].toTensor().mutable_data_ptr();
   copy(plan.copies_in, values);
@@ -442,7 +440,7 @@ class Kernel : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     size_t arguments = op.schema().arguments().size();
     bool plain = !(keys.raw_repr() & unusual_keys);
-    if (!(plain && (target_ ? redirect(*stack, arguments) : serve(keys, *stack, arguments))))
+    if (!(plain && (target_ ? redirect(*stack, arguments) : serve(op, keys, *stack, arguments))))
       python_.callBoxed(op, keys, stack);
   }
 
@@ -458,7 +456,8 @@ class Kernel : public c10::OperatorKernel {
     return true;
   }
 
-  bool serve(c10::DispatchKeySet keys, Stack& stack, size_t arguments) const {
+  bool serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack,
+             size_t arguments) const {
     auto args = torch::jit::last(stack, arguments);
     Key key{route_.planner};
     bool records = false;
@@ -469,10 +468,15 @@ class Kernel : public c10::OperatorKernel {
         records |= value.toTensor().requires_grad() && c10::GradMode::is_enabled();
       }
     }
+    key.push_back(records);
     if (auto device = args[0].toTensor().device(); device.is_cuda())
       key.push_back(context_id(device));
     auto plan = observed ? nullptr : cache.find(key);
     if (!plan) plan = cache.insert(key, ask_python(args, records));
+    if (plan->declined && route_.decomposes && !observed) {
+      op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+      return true;
+    }
     if (plan->declined || (records && plan->derivatives.empty())) return false;
 
     Values values(args.begin(), args.end());

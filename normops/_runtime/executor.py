@@ -1,5 +1,6 @@
 """The Python executor: make a spec's plan, compile it, and replay it."""
 
+import dataclasses
 import importlib
 import itertools
 import logging
@@ -40,7 +41,8 @@ class CompiledPlan:
             self.plan = _plan(spec, hardware, arguments, choice)
             self.launch = launcher.launcher_for(self.plan, where)
         except launcher.NoDirectLaunch:
-            self.plan = _plan(spec, hardware.with_clusters(1), arguments, choice)
+            ordinary = dataclasses.replace(hardware.with_clusters(1), shared_bytes=0)
+            self.plan = _plan(spec, ordinary, arguments, choice)
             self.launch = launcher.launcher_for(self.plan, where)
         self.spec, self.empty = spec, device.allocator(where)
         self.gpu = where.index if where.type == "cuda" else None
@@ -48,7 +50,6 @@ class CompiledPlan:
         self.memory_format = self.plan.relayout and getattr(torch, self.plan.relayout)
         allocations = self.plan.allocations
         self.allocations = [(a.shape, a.strides, getattr(torch, a.dtype)) for a in allocations]
-        self.zeroed = [slot for slot, each in enumerate(allocations, arguments) if each.zeroed]
         x = spec.allocations[-1] if isinstance(spec, Gather) else spec.inputs.x
         log.debug(
             "planned %s %s of %s %s: %s", spec.name, spec.direction, x.dtype, x.shape, self.plan
@@ -63,8 +64,6 @@ class CompiledPlan:
         if self.memory_format:
             args = Tensor.contiguous(args[0], memory_format=self.memory_format), *args[1:]
         values: list[Any] = [*args, *itertools.starmap(self.empty, self.allocations), None]
-        for slot in self.zeroed:
-            values[slot].zero_()
         for target, source in plan.copies_in:
             _copy(values[target], values[source])
         if plan.launches:

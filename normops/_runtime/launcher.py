@@ -159,7 +159,7 @@ def shared_bytes(kernel: Any, launch: Launch) -> int:
 
 
 def _most_shared_bytes(device: torch.device) -> int:
-    return hardware_of(device).shared_bytes - SHARED_PAGE
+    return driver.device_attribute(driver.DEVICE_MAX_SHARED_BYTES, device.index) - SHARED_PAGE
 
 
 def _function(kernel: Any, launch: Launch, types: str, device: torch.device) -> int | None:

@@ -54,9 +54,10 @@ class Registry:
             _compat.forget_dispatch(op)
 
     def _add(self, kernel: Override | Redirect, keys: list[str]) -> None:
+        is_above_stock = not any(_compat.has_kernel(kernel.op, key) for key in keys)
         self._register(kernel.op, kernel, keys)
         for key in keys:
-            native.offer(self, self.device, kernel.op, key, kernel.as_data())
+            native.offer(self, self.device, kernel.op, key, kernel.as_data(is_above_stock))
 
     def _register(self, op: Any, kernel: Callable[..., Any], keys: list[str]) -> None:
         self._ops.append(op)

@@ -1,5 +1,6 @@
 """The kernels that normops registers. Each replays a plan, or hands the call to the one below."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,26 @@ from .validation import REASONS, Declined
 Below = Callable[..., Any]  # It takes the key set and the op's arguments.
 
 
+def _compiled(spec: Any, device: torch.device, arguments: int) -> CompiledPlan:
+    start = time.perf_counter()
+    compiled = CompiledPlan(spec, device, arguments, cache.choice)
+    is_cold = time.perf_counter() - start > ahead.COLD
+    if is_cold and torch.is_grad_enabled() and ahead.can_help(device) and not cache.choice:
+        ahead.start_backward(spec, device)
+    return compiled
+
+
+class _ByRecording:
+    """This has one plan for the calls that autograd records, and one for the others."""
+
+    def __init__(self, spec: Spec, device: torch.device, arguments: int) -> None:
+        def plan(records: bool) -> CompiledPlan:
+            with _compat.unobserved():
+                return _compiled(spec if records else spec.untracked, device, arguments)
+
+        self.plan = functools.cache(plan)
+
+
 class Override:
     """An override serves `op` with the plan of `describe(...)`.
 
@@ -30,6 +51,8 @@ class Override:
             the dispatcher brings only real tensors.
         under_mode: computes a spec from the arguments, in ops that a dispatch mode can watch.
         counts_fallbacks: False where another override will see the call that this one declines.
+        declines_most: whether most calls are silently left to stock's composite, which C++ then
+            calls itself.
         redispatches: whether the kernel below the autograd key sends such a call here again.
     """
 
@@ -43,11 +66,12 @@ class Override:
         lapses: str | None = None,
         under_mode: Callable[[Spec, Sequence[Any]], Any] | None = None,
         counts_fallbacks: bool = True,
+        declines_most: bool = False,
         redispatches: bool = False,
     ) -> None:
         self.op, self.describe, self.norm, self.direction = op, describe, norm, direction
         self.lapses, self.under_mode, self.counts_fallbacks = lapses, under_mode, counts_fallbacks
-        self.redispatches = redispatches
+        self.declines_most, self.redispatches = declines_most, redispatches
         arguments = _compat.arguments_of(op)
         self.names = [argument.name for argument in arguments]
         self.defaults = tuple(argument.default_value for argument in arguments)
@@ -75,6 +99,8 @@ class Override:
             return None
 
         found = self.cache.find(args)
+        if type(found) is _ByRecording:
+            found = found.plan(records)
         if type(found) is Declined:
             if not (self.redispatches and keys & gate.AUTOGRAD):
                 self._note(found, args)
@@ -89,11 +115,12 @@ class Override:
             self._record_plan(found, args, "Python")
         return found(args, records)
 
-    def as_data(self) -> dict[str, Any]:
+    def as_data(self, is_above_stock: bool) -> dict[str, Any]:
         """Return the fields of `Route` in `executor.cpp`."""
-        return {"planner": self.number, "redirect": None}
+        decomposes = self.declines_most and is_above_stock
+        return {"planner": self.number, "decomposes": decomposes, "redirect": None}
 
-    def _make(self, *described: Any) -> CompiledPlan | Declined:
+    def _make(self, *described: Any) -> CompiledPlan | _ByRecording | Declined:
         device = described[0].device
         try:
             spec = self.describe(*described)
@@ -102,16 +129,15 @@ class Override:
         if reason := support.obstacle(device):
             support.warn_once(reason)
             return Declined("triton")
-        start = time.perf_counter()
-        compiled = CompiledPlan(spec, device, len(described), cache.choice)
-        is_cold = time.perf_counter() - start > ahead.COLD
-        if is_cold and torch.is_grad_enabled() and ahead.can_help(device) and not cache.choice:
-            ahead.start_backward(spec, device)
-        return compiled
+        if isinstance(spec, Spec) and spec.untracked:
+            return _ByRecording(spec, device, len(described))
+        return _compiled(spec, device, len(described))
 
     def _plan_for_native(self, args: Sequence[Any], records: bool) -> dict[str, Any] | None:
         with _compat.no_torch_function():
             found = self.cache.find(args)
+            if type(found) is _ByRecording:
+                found = found.plan(records)
             if type(found) is Declined:
                 return None  # The call comes back through `__call__`.
             if _report.active and (found.plan.derivatives or not records):
@@ -132,8 +158,9 @@ class Override:
     def _record_plan(self, found: CompiledPlan, args: Sequence[Any], executor: str) -> None:
         plan = found.plan
         # The copies of buffers that wait for their update are no change of layout.
-        copies = len(plan.copies_in + plan.copies_out) - len(plan.last_copies) + bool(plan.relayout)
+        copies = len(plan.copies_in + plan.copies_out) - len(plan.last_copies)
         is_norm = isinstance(found.spec, Spec)
+        copies += bool(plan.relayout or (is_norm and found.spec.spared_by))
         fused = f" with {name}" if is_norm and (name := found.spec.norm.activation) else ""
         outcome = f"{plan.schedule}{fused}, {found.launch.description} launch from {executor}"
         self._record(args, outcome, copies, found.spec.spared_by if is_norm else None)
@@ -181,9 +208,9 @@ class Redirect:
                 results += (Tensor.new_empty(args[0], 0, dtype=torch.uint8),)
             return results
 
-    def as_data(self) -> dict[str, Any]:
+    def as_data(self, is_above_stock: bool) -> dict[str, Any]:
         fields = {"target": self.target.name(), "missing": self.missing, "max_rank": self.max_rank}
-        return {"planner": -1, "redirect": fields}
+        return {"planner": -1, "decomposes": False, "redirect": fields}
 
 
 _compat.hide_from_dynamo(Override.__call__)

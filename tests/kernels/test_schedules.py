@@ -12,7 +12,7 @@ from normops._planner.limits import Illegal
 from normops._planner.tuning import Tile
 from tools.trial import Trial, assert_accurate
 
-from ..common import DEVICE, OPS, SCHEDULES, crossed, groups_for, on_schedules, shared_by
+from ..common import DEVICE, OPS, SCHEDULES, crossed, groups_for, hardware, on_schedules, shared_by
 
 F16, BF16, F64 = torch.float16, torch.bfloat16, torch.float64
 LAYOUTS = "first", "last"
@@ -37,6 +37,23 @@ def in_layout(geometry, layout):
 
 @on_schedules(crossed(in_layout, GEOMETRIES, LAYOUTS))
 def test_schedule(trial):
+    trial.check(DEVICE)
+
+
+TRANSPOSED = {
+    "group": Trial("group", (2, 12, 164), 2, BF16, "last"),
+    "instance": Trial("instance", (2, 8, 9, 15), layout="last"),
+    "dy alone": Trial("group", (2, 8, 12, 16), 2, F16, "last", "first", "keep_layout"),
+    "all but dy": Trial("instance", (2, 6, 10, 16), None, F16, "first", "last"),
+}
+
+
+@on_schedules(TRANSPOSED)
+def test_mixed_layouts_are_transposed_without_a_copy(trial):
+    plans = trial.plans(DEVICE, hardware())
+    assert not any(plan.relayout or plan.copies_out for plan in plans)
+    assert all(len(plan.copies_in) == len(plan.last_copies) for plan in plans)
+    assert any(launch.config.tile.transposed for plan in plans for launch in plan.launches)
     trial.check(DEVICE)
 
 

@@ -47,7 +47,7 @@ class ChannelsLast(Rules):
         steps = min(max(ceil_div(tiles, jobs), fewest), MAX_STEPS)
         if not p.backward:
             steps = min(steps, max(UNBIASED_STEPS, p.rows // ROWS_PER_STEP))
-        tile, apply = t.streaming, t.long_rows
+        tile, apply = t.streaming, t.streaming if p.transposed else t.long_rows
         if columns:  # Each channel looks its group up, so a thread should have few channels.
             apply = replace(tile, access=HALF_VECTOR)
             tile = apply if p.backward else tile
