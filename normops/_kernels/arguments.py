@@ -135,6 +135,7 @@ class TileConfig:
     # These tensors are channels first in a channels-last call, with this many rows in an access.
     transposed: tuple[str, ...] = ()
     row_vector: int = 1
+    rows_inner: bool = False  # x is one of them, so a thread's values are adjacent rows.
     spans_batch: bool = False  # A cluster has a block of every sample, and adds up their terms.
     partial_bytes: int = 0  # A cluster shows its partials and terms in this much shared memory.
     sum_rows: int = 0  # the tile of `batch_sum`; 0 where this launch has none
@@ -149,6 +150,7 @@ class LaunchConfig:
     stage: Stage
     warps: int
     nvidia: bool = False  # The kernel may use PTX.
+    registers: int | None = None  # Each thread may use this many.
     pdl: bool = False  # With programmatic dependent launch, it starts before the last kernel ends.
     pdl_follows: bool = False  # That kernel is an earlier launch of the same call.
     pdl_trigger: bool = False  # It lets the next launch start early.

@@ -17,7 +17,7 @@ import triton.language as tl
 from . import forward, moments
 from .epilogue import epilogue_gradient, with_scale
 from .loops import apply_loop, reduce_loop
-from .masks import count_valid, only_valid
+from .masks import count_by_set, count_valid, only_valid, zero_counts
 from .numeric import add_compensated, load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
 from .shared import share_terms
@@ -98,7 +98,8 @@ def recompute(tile_params, tiles, STORES: tl.constexpr, ptr, size, job, step, cf
         dz, z = epilogue_gradient(dy, z, tiles.residual, params.negative_slope, ptr, cfg)
         if ptr.dprelu is not None:
             third = zero_edges(tl.where(z > 0, 0.0, dy * z), size, job, step, cfg)
-    centred, dz = only_valid(centred, tiles, ptr), only_valid(dz, tiles, ptr)
+    if STORES:  # Otherwise only dx comes of them.
+        centred, dz = only_valid(centred, tiles, ptr, cfg), only_valid(dz, tiles, ptr, cfg)
     if STORES and cfg.math.dresidual:
         store_tile(ptr.dresidual, dz, size, job, step, cfg)
     if STORES and ptr.dscale is not None:
@@ -111,8 +112,12 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
     centred, dz, third, scale = recompute(tile_params, tiles, True, ptr, size, job, step, cfg)
     if cfg.math.source != "input" and ptr.out is not None:
         # Statistics from elsewhere make dx independent of the sums, so one pass does it all.
-        store_in_layout("out", ptr.out, only_valid(dz * scale, tiles, ptr), size, job, step, cfg)
-    centred, dz = zero_edges(centred, size, job, step, cfg), zero_edges(dz, size, job, step, cfg)
+        store_in_layout(
+            "out", ptr.out, only_valid(dz * scale, tiles, ptr, cfg), size, job, step, cfg
+        )
+    if ptr.mask is None:
+        centred = zero_edges(centred, size, job, step, cfg)
+        dz = zero_edges(dz, size, job, step, cfg)
     if cfg.tile.channel_rows:
         if ptr.dweight is not None or ptr.dbias is not None:
             rstd, error = tile_params[1].affine
@@ -140,17 +145,16 @@ def mean_error(error, mean, rstd, ptr, size, cfg: tl.constexpr):
 
 @triton.jit
 def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
-    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg), thread_sum_zeros(cfg)
+    zeros = thread_sum_zeros(cfg)
+    sums = zeros, zeros, zeros if ptr.mask is None else zero_counts(cfg)
     sums = reduce_loop(accumulate, sums, params.tile_params, tiles, ptr, size, job, cfg)
     sum_dz, sum_dz_xc = sum_by_channel(sums[0], sums[1])
     if cfg.math.split_mean:
         sum_dz_xc -= params.channel_mean_lo * sum_dz
     third = tl.zeros_like(params.mean)
-    if (
-        cfg.math.correct_mean
-        or (cfg.math.pooled and ptr.dprelu is not None)
-        or ptr.mask is not None
-    ):
+    if ptr.mask is not None:
+        third = count_by_set(sums[2], size, job, cfg)
+    elif cfg.math.correct_mean or (cfg.math.pooled and ptr.dprelu is not None):
         third = sum_by_set(sums[2], size, cfg)
     WANTED: tl.constexpr = (
         ptr.dweight is not None or ptr.dbias is not None or ptr.dprelu is not None
@@ -161,8 +165,10 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
             mean_lo = mean_error(third, params.mean, params.rstd, ptr, size, cfg)
             dweight -= per_channel(mean_lo, size, cfg) * sum_dz
         dweight *= forward.magnitude(params.channel_rstd, cfg)
-        dprelu = tl.sum(tl.sum(sums[2], 2), 0)
-        terms = (sum_dz, dweight) if ptr.dprelu is None else (sum_dz, dweight, dprelu)
+        if ptr.dprelu is None:
+            terms = sum_dz, dweight
+        else:
+            terms = sum_dz, dweight, tl.sum(tl.sum(sums[2], 2), 0)
         if cfg.tile.spans_batch:
             share_terms(terms, 0, cfg)
         else:
@@ -281,7 +287,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     dx = dz * scale if ptr.dy is not None else tl.zeros_like(centred)
     if not FROZEN:
         dx -= centred * slope + offset
-    dx = only_valid(zero_if_lone(dx, cfg), tiles, ptr)
+    dx = only_valid(zero_if_lone(dx, cfg), tiles, ptr, cfg)
     store_in_layout("out", ptr.out, dx, size, job, step, cfg)
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .epilogue import epilogue, total_of, with_scale
 from .loops import apply_loop, reduce_loop
-from .masks import count_valid, first_valid_values, only_valid
+from .masks import count_by_set, count_valid, first_valid_values, only_valid, zero_counts
 from .moments import load_moments, store_moments
 from .numeric import (
     load_running,
@@ -148,10 +148,11 @@ def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     if ptr.total is not None:
         store_tile(ptr.total, x, size, job, step, cfg)
     x, rest = shift_tile(x, params.shift, pivot, ptr, size, job, step, cfg)
-    deviation = zero_edges(centre_tile(x, rest, size, job, step, cfg), size, job, step, cfg)
-    deviation = only_valid(deviation, tiles, ptr)
     linear, square, count = sums
-    if ptr.mask is not None:
+    if ptr.mask is None:
+        deviation = zero_edges(centre_tile(x, rest, size, job, step, cfg), size, job, step, cfg)
+    else:
+        deviation = only_valid(x - rest, tiles, ptr, cfg)
         count += count_valid(tiles.valid, cfg)
     linear += thread_sum(deviation, cfg)
     return linear, square + thread_sum(deviation * deviation, cfg), count
@@ -181,12 +182,12 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
     if cfg.math.form != "centred":
         pivot = tl.zeros_like(pivot)
 
-    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg), thread_sum_zeros(cfg)
+    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg), zero_counts(cfg)
     centre = broadcast_to_tile(pivot, size, cfg)
     sums = reduce_loop(accumulate, sums, (params, centre), tiles, ptr, size, job, cfg)
     linear, square = sum_pair_by_set(sums[0], sums[1], size, cfg)
     if ptr.mask is not None:
-        count = sum_by_set(sums[2], size, cfg)
+        count = count_by_set(sums[2], size, job, cfg)
     elif cfg.launch.stage == "single":
         count = set_size(size, cfg).broadcast_to(cfg.tile.groups)
     else:
@@ -320,7 +321,7 @@ def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     origin, mask, lane = tile_position(size, job, step, cfg)
     mask &= between(lane, job.begin, job.end, cfg)
     y = epilogue(z, tiles.residual, params.negative_slope, ptr, origin, job.offsets, mask, cfg)
-    store_in_layout("out", ptr.out, only_valid(y, tiles, ptr), size, job, step, cfg)
+    store_in_layout("out", ptr.out, only_valid(y, tiles, ptr, cfg), size, job, step, cfg)
     if ptr.x_copy is not None:
         store_in_layout("x_copy", ptr.x_copy, tiles.x, size, job, step, cfg)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .masks import load_valid
+from .masks import load_valid, prefetch_valid
 from .shared import await_copies, copy_tile, instruction, read_tile
 from .signs import load_signs
 from .tiles import load_mask, load_tile, prefetch_tile, tile_position
@@ -34,6 +34,10 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
     elif ptr.dy is not None:
         gradient = ptr.dresidual if cfg.math.reuse_dz else ptr.dy
         dy = load_in_layout("dy", gradient, size, job, step, last_use, cfg)
+        if len(cfg.tile.transposed) > 0:
+            # Triton computes in the layout of the last load. The select makes it convert dy first.
+            x = load_in_layout("x", ptr.x, size, job, step, True, cfg)
+            dy = tl.where(size.parts > 0, dy, x.to(dy.dtype))
     if ptr.residual is not None:
         residual = load_tile(ptr.residual, size, job, step, last_use, cfg)
     elif ptr.signs is not None:
@@ -56,6 +60,8 @@ def prefetch(ptr, size, job, step, cfg: tl.constexpr):
     if ptr.dy is not None:
         gradient = ptr.dresidual if cfg.math.reuse_dz else ptr.dy
         prefetch_in_layout("dy", gradient, size, job, step, cfg)
+    if ptr.mask is not None:
+        prefetch_valid(ptr, size, job, step, cfg)
 
 
 @triton.jit
@@ -67,6 +73,8 @@ def copy_tiles(ptr, size, job, step, cfg: tl.constexpr):
         prefetch_tile(ptr.residual, size, job, step, cfg)
     if ptr.skip is not None:
         prefetch_tile(ptr.skip, size, job, step, cfg)
+    if ptr.mask is not None:
+        prefetch_valid(ptr, size, job, step, cfg)
 
 
 @triton.jit

@@ -182,7 +182,8 @@ def team(index, steps, ptr, size, scalars, cfg: tl.constexpr):
             part = teams.draw_part(ptr, size, job)
             is_patient = part < 0  # Some running program then has each of the jobs.
             current = tl.where(is_patient, index, index - job.part + part)
-    merge_and_apply(job, steps, ptr, size, scalars, cfg)
+    # `current` is `index` again. Locating it anew keeps the job out of the loop's registers.
+    merge_and_apply(locate(current, size, cfg), steps, ptr, size, scalars, cfg)
 
 
 @triton.jit

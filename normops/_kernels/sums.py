@@ -12,7 +12,9 @@ def thread_sum(tile, cfg: tl.constexpr):
     ROWS: tl.constexpr = cfg.tile.lane_rows
     CHANNELS: tl.constexpr = cfg.tile.channels
     SPAN: tl.constexpr = cfg.tile.lane_span
-    if cfg.tile.rows > ROWS:
+    if cfg.tile.rows_inner:
+        tile = tl.sum(tile.reshape(ROWS, cfg.tile.rows // ROWS, CHANNELS, 1), 1)
+    elif cfg.tile.rows > ROWS:
         tile = tl.sum(tile.reshape(cfg.tile.rows // ROWS, ROWS, CHANNELS, cfg.tile.span), 0)
     if cfg.tile.span > SPAN:
         tile = tl.sum(tile.reshape(ROWS, CHANNELS, cfg.tile.span // SPAN, SPAN), 2)

@@ -31,7 +31,8 @@ class Job(NamedTuple):
     sets: Any
     group_channels: Any  # channels of each group that are in this job
     origin: Any
-    position: Any  # of the origin in the mask; per channel if ragged
+    position: Any  # of the origin in the mask
+    head: Any  # A ragged window starts this many lanes before that, per channel.
     offsets: Any  # [tile], from the tile's origin
     # Rows and lanes are counted as if the job's tiles were adjacent.
     rows: Any
@@ -143,7 +144,7 @@ def locate(index, size, cfg: tl.constexpr):
     if cfg.tile.channels_last:
         origin += first_channel
         offsets += channel[None, :, None]
-        length, begin, end, starts_span, span_steps = 1, 0, 1, True, 1
+        length, head, begin, end, starts_span, span_steps = 1, 0, 0, 1, True, 1
     else:
         reach = size.span.to(tl.int64) + (cfg.tile.vector - 1 if cfg.tile.ragged else 0)
         span_steps, last = round_robin(
@@ -163,13 +164,12 @@ def locate(index, size, cfg: tl.constexpr):
             start += origin.to(tl.int32) & (cfg.tile.vector - 1)
             head = (channel & (cfg.tile.vector - 1))[None, :, None] * size.span.to(tl.int32)
             head = (head + origin.to(tl.int32)) & (cfg.tile.vector - 1)
-            position -= head
             begin, end = (
                 tl.where(starts_span, head, 0),
                 full + clip(left + head, cfg.tile.span, least),
             )
         else:
-            begin, end = 0, round_down(length, cfg)
+            head, begin, end = 0, 0, round_down(length, cfg)
         offsets += round_down(start, cfg) + tl.arange(0, cfg.tile.span)[None, None, :]
 
     return Job(
@@ -187,6 +187,7 @@ def locate(index, size, cfg: tl.constexpr):
         group_channels,
         origin,
         position,
+        head,
         offsets,
         (row_steps - 1) * cfg.tile.rows + clip(size.rows - last_row, cfg.tile.rows),
         length,

@@ -88,14 +88,16 @@ def launches_for(
         elif merges:
             at_once = max(tuning.partials_per_warp * tiling.warps // tile.groups, 1)
             tile = replace(tile, parts=min(at_once, tuning.partials_per_warp))
+        held = limits.held_bytes(problem, tiling, choice.ring) * choice.resident
+        # ptxas takes registers freely, because it cannot see how many programs are to run together.
+        is_greedy = held and (stage == "team" or problem.masked)
+        registers = limits.registers(hardware, tiling, held) if is_greedy else None
         config = Config(
             replace(math, reuse_dz=stage == "apply" and math.dresidual and problem.reduces),
             tile,
-            LaunchConfig(norm, stage, tiling.warps, hardware.nvidia),
+            LaunchConfig(norm, stage, tiling.warps, hardware.nvidia, registers),
         )
-        held = limits.held_bytes(problem, tiling, choice.ring)
-        shared = tile.partial_bytes + held * choice.resident
-        return Launch(config, programs + schedule.lag, sizes, cluster, shared)
+        return Launch(config, programs + schedule.lag, sizes, cluster, tile.partial_bytes + held)
 
     if not problem.reduces:
         launches = [tiled("apply", schedule.apply_tiling)]
@@ -185,7 +187,11 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
     inner = problem.channels_last or (problem.rows > 1 and stage in ("reduce", "apply"))
     row_loops = tiling.steps > 1 and problem.rows > 1
     span_loops = tiling.steps > 1 and problem.span > 1
-    widest = VECTOR_BYTES // problem.itemsize
+    lane_rows, row_vector = min(max(covered // contiguous, 1), tiling.rows), 1
+    if problem.transposed:
+        row_vector = gcd(problem.rows, tiling.rows, VECTOR_BYTES // problem.itemsize)
+    if rows_inner := "x" in problem.transposed:
+        lane_rows = tiling.rows // row_vector
     return TileConfig(
         channels_last=problem.channels_last,
         channel_rows=problem.channel_rows,
@@ -194,7 +200,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
         channels=tiling.channels,
         span=tiling.span,
         groups=groups,
-        lane_rows=min(max(covered // contiguous, 1), tiling.rows),
+        lane_rows=lane_rows,
         lane_span=min(covered, tiling.span),
         vector=tiling.vector,
         ragged=is_ragged(problem, tiling.vector),
@@ -209,7 +215,8 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
         resident=schedule.choice.resident,
         ring=schedule.choice.resident and 0 < schedule.choice.ring < tiling.steps,
         transposed=problem.transposed,
-        row_vector=gcd(problem.rows, tiling.rows, widest) if problem.transposed else 1,
+        row_vector=row_vector,
+        rows_inner=rows_inner,
     )
 
 

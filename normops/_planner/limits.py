@@ -10,6 +10,7 @@ from .tuning import KIB, MIB
 
 MIN_COPY = 8  # bytes of an asynchronous copy
 RESERVED = 19 * KIB  # of shared memory, for Triton's sums across warps and for the partials
+OVERHEAD = 6 * KIB  # A program usually needs no more than this beside its tiles.
 MAX_WIDTH = 512  # the channels of one group that a channels-first tile can hold
 MAX_GROUP_ROW = 4 * KIB  # A wider group leaves a channels-last tile too few rows.
 # The rounding error of a job's sums grows with its steps. On 16-bit values, forward's error also
@@ -46,6 +47,17 @@ def room(problem: Problem, hardware: Hardware, tiling: Tiling) -> int:
     """Return how many bytes a job can keep in shared memory."""
     copies = tiling.vector * problem.itemsize >= MIN_COPY and not problem.mixed
     return hardware.shared_bytes - RESERVED if copies and can_hold(problem, hardware) else 0
+
+
+def jobs_per_sm(hardware: Hardware, held: int) -> int:
+    """Return how many jobs that each hold these bytes fit one multiprocessor's shared memory."""
+    return max(hardware.shared_bytes // (held + OVERHEAD), 1)
+
+
+def registers(hardware: Hardware, tiling: Tiling, held: int) -> int | None:
+    """Return the limit on a thread's registers under which that many can run."""
+    warps = tiling.warps * jobs_per_sm(hardware, held)
+    return None if warps <= 8 else 168 if warps <= 12 else 128
 
 
 def has_terms(problem: Problem) -> bool:

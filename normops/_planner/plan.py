@@ -64,8 +64,8 @@ def plan(spec: Spec, hardware: Hardware, arguments: int, choice: Choice | None =
         strides = (
             layout.strides_in(order, tensor.shape) if in_order else layout.contiguous(tensor.shape)
         )
-        # Signs need aligned vectors.
-        misaligned = full and "signs" in tensors and not tensor.aligned
+        # Signs need aligned vectors, and a mask is read in words.
+        misaligned = ((full and "signs" in tensors) or name == "mask") and not tensor.aligned
         waits = name in mutated and spec.updates_last
         if misaligned or waits or not layout.has_layout(tensor, strides):
             pointers[name] = staging = allocate(tensor._replace(strides=strides))

@@ -46,11 +46,12 @@ def run_kernel(
     warmup: bool = False,
 ) -> Any:
     """Launch the kernel through Triton. With `warmup`, only compile it."""
-    overlap = {"launch_pdl": True} if config.launch.pdl else {}
+    wishes = {"launch_pdl": config.launch.pdl, "maxnreg": config.launch.registers}
     is_norm = isinstance(config, Config)
     return (normops_kernel if is_norm else gather_kernel).run(
         tensors, *((*scalars, *sizes) if is_norm else [tuple(sizes)]), config,
-        grid=(grid,), warmup=warmup, num_warps=config.launch.warps, **options(gpu), **overlap,
+        grid=(grid,), warmup=warmup, num_warps=config.launch.warps, **options(gpu), 
+        **{name: wish for name, wish in wishes.items() if wish},
     )  # fmt: skip
 
 
