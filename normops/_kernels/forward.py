@@ -282,7 +282,8 @@ def save_statistics(coeffs, mask, ptr, job, cfg: tl.constexpr):
 def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """Save the statistics, and update the running ones or leave their terms for `batch_sum`."""
     mean = totals[1]
-    save_statistics(coeffs, job.has_group, ptr, job, cfg)
+    if ptr.mean is not None:
+        save_statistics(coeffs, job.has_group, ptr, job, cfg)
     if cfg.launch.stage == "single":  # It has no merge to do this.
         store_moments(totals, ptr, job)
     if ptr.running_mean is not None:

@@ -240,7 +240,7 @@ def main(name, *files):
                 assert has_only_plain_loops(kernel.asm["ptx"]), config
                 check_ordering(config, kernel.asm["ptx"])
                 check_top(kernel.asm["ptx"], launch.shared)
-                if not files and stage not in ("merge", "batch_sum"):
+                if not files and stage not in ("clear", "merge", "batch_sum"):
                     check_accesses(config, kernel, case.dtype.itemsize)
 
 

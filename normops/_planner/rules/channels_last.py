@@ -14,6 +14,9 @@ class ChannelsLast(Rules):
     def choose(self) -> Choice:
         p, t = self.problem, self.tuning
         joins = rows_to_join(p, t.streaming.line) > 1
+        if p.given and not p.reduces:  # It is the last of three stages.
+            whole = self.three_stage(columns=p.uneven or joins)
+            return Choice("elementwise", whole.apply_tile or whole.tile, columns=whole.columns)
         if not p.reduces:
             return Choice("elementwise", t.streaming if joins else t.elementwise, columns=joins)
         if p.width * p.itemsize <= MAX_GROUP_ROW and (whole := self._shared() or self._single()):
