@@ -187,8 +187,11 @@ def group_named(name: str) -> Any:
 
 
 def all_gather(tensor: Tensor, group: str) -> Tensor:
-    ops, ranks = torch.ops._c10d_functional, group_named(group).size()
-    return ops.wait_tensor.default(ops.all_gather_into_tensor.default(tensor[None], ranks, group))
+    """In gloo this op crashes on a GPU's tensor. gloo's other ops go through the host as well."""
+    ops, members = torch.ops._c10d_functional, group_named(group)
+    own = tensor.cpu() if members._get_backend(tensor.device).name() == "gloo" else tensor
+    rows = ops.all_gather_into_tensor.default(own[None], members.size(), group)
+    return ops.wait_tensor.default(rows).to(tensor.device)
 
 
 def all_reduce(tensor: Tensor, group: str) -> Tensor:

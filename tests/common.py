@@ -37,7 +37,6 @@ SCHEDULES = {
     "spans_batch": Choice("cluster", TINY, cluster=3, spans_batch=True),
     "team": Choice("team", TINY, prefetch=AHEAD, cluster=5),
     "resident_team": Choice("team", TINY, prefetch=AHEAD, cluster=21, resident=True),
-    "ring": Choice("team", TINY, prefetch=AHEAD, cluster=2, resident=True, ring=4),
     "two_stage": Choice("two_stage", TINY, steps=2),
     "three_stage": Choice(
         "three_stage", TINY, steps=2, apply_tile=Tile(warps=2, vectors=2, line=64, window=16)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import normops
 
-from . import reference, tables
+from . import reference, stand_in, tables
 from .cases import CHANNEL_NORMS, Case, add_filters, select
 from .memory import arrange
 from .timing import (
@@ -132,8 +132,9 @@ class Layer:
         return [y.detach(), *torch.autograd.grad(y, leaves, dy.double())]
 
 
-def warm(item: tuple[Case, str, list[str], bool]) -> Work:
-    case, form, names, eager = item
+def warm(item: tuple[Case, str, list[str], bool, str | None]) -> Work:
+    case, form, names, eager, chip = item
+    stand_in.install(chip)
     torch._dynamo.config.recompile_limit = 4096  # every case goes through one function
     with torch.cuda.stream(timing_stream()):
         layer, x = Layer(case, form), case.tensor().requires_grad_()
@@ -203,6 +204,7 @@ def main() -> None:
     parser.add_argument(
         "--eager", action="store_true", help="also measure wall time without a graph"
     )
+    parser.add_argument("--like", choices=stand_in.SHARED_BYTES, help="plan as for this chip")
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--jobs", type=int, default=12, help="processes that compile side by side")
     args = parser.parse_args()
@@ -212,6 +214,7 @@ def main() -> None:
             form,
             [name for name in args.impl if _applies(name, form)],
             args.eager and form == "plain",
+            args.like,
         )
         for form in args.form
         for case in select(args)

@@ -44,7 +44,6 @@ def summary(planned: Plan) -> str:
             "v": tile.vector, "cluster": cluster, "steps": sizes.row_steps * sizes.span_steps,
             "ahead": tile.prefetch + 1, "parts": tile.parts, "sum": tile.sum_rows, "lag": sizes.lag,
         }  # fmt: skip
-        facts["ring"] = sizes.tiles * tile.ring
         flags = [name for name in ("resident", "straddles", "spans_batch") if getattr(tile, name)]
         words = [f"{config.launch.stage} {grid}x{config.launch.warps}", "x".join(map(str, shape))]
         parts.append(" ".join(words + [f"{k}{v}" for k, v in facts.items() if v > 1] + flags))

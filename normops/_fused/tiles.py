@@ -63,6 +63,21 @@ def normalize(call: Call, moments: Any, mask: Tensor | None) -> Tensor:
     return _Normalize.apply(*given.inputs(call), *fields, stand_in, call, handover)
 
 
+def stacked(rows: list[Tensor]) -> Tensor:
+    """These are usually the rows of one tensor already, and a view of that spares a launch."""
+    first = rows[0]
+    if torch.is_grad_enabled() or not all(type(t) is Tensor and steps.is_opaque([t]) for t in rows):
+        return torch.stack(rows)
+    if all(
+        t.is_contiguous()
+        and _compat.storage_id(t) == _compat.storage_id(first)
+        and t.storage_offset() == first.storage_offset() + place * first.numel()
+        for place, t in enumerate(rows)
+    ):
+        return first.as_strided((len(rows), *first.shape), (first.numel(), *first.stride()))
+    return torch.stack(rows)
+
+
 class _Measure(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, call: Call, handover: list[Call]) -> tuple[Tensor, ...]:
@@ -82,7 +97,7 @@ class _Measure(torch.autograd.Function):
             own = torch.stack([own[0], mean, own[2]])
         call = ctx.call._replace(tensors=Tensors(mean=statistics))
         call = call if dy is None else ctx.handover[0]
-        dmoments = torch.stack([torch.zeros_like(mean) if g is None else g for g in (dmean, dvar)])
+        dmoments = stacked([torch.zeros_like(mean) if g is None else g for g in (dmean, dvar)])
         tensors = call.tensors._replace(x=x, mask=mask, dy=dy, moments=own, dmoments=dmoments)
         return steps.spread(call._replace(tensors=tensors), route.serves(x)).out, None, None
 
@@ -91,7 +106,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         *_, count, mean, var, stand_in, call, handover = args
-        results = given.forward(call, torch.stack([count, mean, var])[None])
+        results = given.forward(call, stacked([count, mean, var])[None])
         given.save(ctx, call, results, count, mean, var)
         ctx.handover = None if stand_in is None else handover
         return results.out

@@ -49,7 +49,7 @@ class Sizes(NamedTuple):
     terms: Any = 1  # per-channel terms that each sample leaves for `batch_sum`
     terms_at: Any = 0  # where these regions of scratch start
     errors_at: Any = 0
-    # These are all programs' tiles in `short_sets`, a ring's tiles, or the counters to clear.
+    # These are all programs' tiles in `short_sets`, or the counters to clear.
     tiles: Any = 0
     vector_length: Any = 0  # These are x's own channels, however the kernel sees x.
     # `reciprocal` of each size that the kernel divides by.
@@ -131,7 +131,6 @@ class TileConfig:
     weighted: bool = False  # Weights differ within a set, so backward's sums must include them.
     prefetch: int = 0  # how many tiles ahead to bring into L2, or into shared memory
     resident: bool = False  # x and dy stay in shared memory from reduce to apply.
-    ring: bool = False  # Only a job's last tiles stay, and the others pass through their places.
     # These tensors are channels first in a channels-last call, with this many rows in an access.
     transposed: tuple[str, ...] = ()
     row_vector: int = 1

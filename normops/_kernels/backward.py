@@ -17,7 +17,7 @@ import triton.language as tl
 from . import forward, moments
 from .epilogue import epilogue_gradient, with_scale
 from .loops import apply_loop, reduce_loop
-from .masks import count_by_set, count_valid, only_valid, zero_counts
+from .masks import count_valid, only_valid
 from .numeric import add_compensated, load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
 from .shared import share_terms
@@ -128,7 +128,7 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
     if cfg.math.correct_mean or ptr.dprelu is not None:
         total += thread_sum(centred if cfg.math.correct_mean else third, cfg)
     elif ptr.mask is not None:
-        total += count_valid(tiles.valid, cfg)
+        total += thread_sum(count_valid(tiles.valid, cfg), cfg)
     return sums[0] + thread_sum(dz, cfg), sums[1] + thread_sum(dz * centred, cfg), total
 
 
@@ -145,16 +145,14 @@ def mean_error(error, mean, rstd, ptr, size, cfg: tl.constexpr):
 
 @triton.jit
 def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
-    zeros = thread_sum_zeros(cfg)
-    sums = zeros, zeros, zeros if ptr.mask is None else zero_counts(cfg)
+    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg), thread_sum_zeros(cfg)
     sums = reduce_loop(accumulate, sums, params.tile_params, tiles, ptr, size, job, cfg)
     sum_dz, sum_dz_xc = sum_by_channel(sums[0], sums[1])
     if cfg.math.split_mean:
         sum_dz_xc -= params.channel_mean_lo * sum_dz
     third = tl.zeros_like(params.mean)
-    if ptr.mask is not None:
-        third = count_by_set(sums[2], size, job, cfg)
-    elif cfg.math.correct_mean or (cfg.math.pooled and ptr.dprelu is not None):
+    COUNTS: tl.constexpr = ptr.mask is not None
+    if cfg.math.correct_mean or COUNTS or (cfg.math.pooled and ptr.dprelu is not None):
         third = sum_by_set(sums[2], size, cfg)
     WANTED: tl.constexpr = (
         ptr.dweight is not None or ptr.dbias is not None or ptr.dprelu is not None

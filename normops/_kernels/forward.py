@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .epilogue import epilogue, total_of, with_scale
 from .loops import apply_loop, reduce_loop
-from .masks import count_by_set, count_valid, first_valid_values, only_valid, zero_counts
+from .masks import count_valid, only_valid
 from .moments import load_moments, store_moments
 from .numeric import (
     load_running,
@@ -21,6 +21,7 @@ from .numeric import (
     rsqrt,
     store_vector,
     upcast,
+    upcast_tile,
     update_running,
 )
 from .scratch import load_partials, store_terms
@@ -28,9 +29,11 @@ from .sums import (
     as_tile_operand,
     broadcast_to_tile,
     count_within,
+    minus_by_thread,
     per_channel,
     set_size,
     sum_by_set,
+    sum_by_thread,
     sum_pair_by_set,
     sum_parts,
     thread_sum,
@@ -148,14 +151,20 @@ def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     if ptr.total is not None:
         store_tile(ptr.total, x, size, job, step, cfg)
     x, rest = shift_tile(x, params.shift, pivot, ptr, size, job, step, cfg)
-    linear, square, count = sums
-    if ptr.mask is None:
-        deviation = zero_edges(centre_tile(x, rest, size, job, step, cfg), size, job, step, cfg)
-    else:
-        deviation = only_valid(x - rest, tiles, ptr, cfg)
-        count += count_valid(tiles.valid, cfg)
-    linear += thread_sum(deviation, cfg)
-    return linear, square + thread_sum(deviation * deviation, cfg), count
+    deviation = zero_edges(centre_tile(x, rest, size, job, step, cfg), size, job, step, cfg)
+    return sums[0] + thread_sum(deviation, cfg), sums[1] + thread_sum(deviation * deviation, cfg)
+
+
+@triton.jit
+def accumulate_valid(sums, params, tiles, ptr, size, job, step, cfg: tl.constexpr):
+    """Any tile may be all padding. So each thread has pivots of its own, from its first values."""
+    count, pivot, linear, square = sums
+    x, more = upcast_tile(tiles.x, cfg), sum_by_thread(count_valid(tiles.valid, cfg), cfg)
+    mean = sum_by_thread(only_valid(x, tiles, ptr, cfg), cfg) / tl.maximum(more, 1.0)
+    pivot = tl.where(count > 0, pivot, prevent_fma(mean))
+    deviation = only_valid(minus_by_thread(x, pivot, cfg), tiles, ptr, cfg)
+    linear += sum_by_thread(deviation, cfg)
+    return count + more, pivot, linear, square + sum_by_thread(deviation * deviation, cfg)
 
 
 @triton.jit
@@ -169,30 +178,49 @@ def moments(count, pivot, linear, square, cfg: tl.constexpr):
 
 
 @triton.jit
-def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
+def reduce_valid(params, tiles, ptr, size, job, cfg: tl.constexpr):
+    zeros = thread_sum_zeros(cfg)
+    sums = reduce_loop(
+        accumulate_valid, (zeros, zeros, zeros, zeros), params, tiles, ptr, size, job, cfg
+    )
+    counts, pivots, linear, square = sums
+    count, total = sum_pair_by_set(counts, prevent_fma(counts * pivots + linear), size, cfg)
+    pivot = prevent_fma(total / tl.maximum(count, 1.0))
+    step = tl.where(counts > 0, pivots - broadcast_to_tile(pivot, size, cfg), 0.0)
+    moved = linear + counts * step
+    linear, square = sum_pair_by_set(moved, square + step * (linear + moved), size, cfg)
+    return moments(count, pivot, linear, square, cfg)
+
+
+@triton.jit
+def reduce_all(params, tiles, ptr, size, job, cfg: tl.constexpr):
     # The pivot is the first tile's mean: unlike a single value, no outlier takes it far away.
-    if ptr.mask is not None:
-        total, count = first_valid_values(tiles, ptr, size, job, cfg)
-    else:
-        x = load_x(params, tiles, ptr, size, job, 0, cfg)
-        x, _ = shift_tile(x, params.shift, 0.0, ptr, size, job, 0, cfg)
-        total = sum_by_set(thread_sum(zero_edges(x, size, job, 0, cfg), cfg), size, cfg)
-        count = count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg)
+    x = load_x(params, tiles, ptr, size, job, 0, cfg)
+    x, _ = shift_tile(x, params.shift, 0.0, ptr, size, job, 0, cfg)
+    total = sum_by_set(thread_sum(zero_edges(x, size, job, 0, cfg), cfg), size, cfg)
+    count = count_within(cfg.tile.rows, cfg.tile.span, size, job, cfg)
     pivot = prevent_fma(total / tl.maximum(count, 1.0))
     if cfg.math.form != "centred":
         pivot = tl.zeros_like(pivot)
 
-    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg), zero_counts(cfg)
+    sums = thread_sum_zeros(cfg), thread_sum_zeros(cfg)
     centre = broadcast_to_tile(pivot, size, cfg)
     sums = reduce_loop(accumulate, sums, (params, centre), tiles, ptr, size, job, cfg)
     linear, square = sum_pair_by_set(sums[0], sums[1], size, cfg)
-    if ptr.mask is not None:
-        count = count_by_set(sums[2], size, job, cfg)
-    elif cfg.launch.stage == "single":
+    if cfg.launch.stage == "single":
         count = set_size(size, cfg).broadcast_to(cfg.tile.groups)
     else:
         count = count_within(job.rows, job.length + cfg.tile.vector, size, job, cfg)
     return moments(count, pivot, linear, square, cfg)
+
+
+@triton.jit
+def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
+    if ptr.mask is None:
+        partial = reduce_all(params, tiles, ptr, size, job, cfg)
+    else:
+        partial = reduce_valid(params, tiles, ptr, size, job, cfg)
+    return partial
 
 
 @triton.jit

@@ -29,8 +29,8 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
     dy, residual, scale, skip, valid = x, x, x, x, x
     if cfg.tile.resident:
         if cfg.math.backward:
-            dy = read_tile(x, ptr.dy, 1, size, step, cfg)
-        x = read_tile(x, ptr.x, 0, size, step, cfg)
+            dy = read_tile(x, ptr.dy, 1, step, cfg)
+        x = read_tile(x, ptr.x, 0, step, cfg)
     elif ptr.dy is not None:
         gradient = ptr.dresidual if cfg.math.reuse_dz else ptr.dy
         dy = load_in_layout("dy", gradient, size, job, step, last_use, cfg)
@@ -108,12 +108,6 @@ def apply_loop(body: tl.constexpr, params, tiles, ptr, size, job, cfg: tl.conste
     if cfg.tile.loops:
         step = job.steps - (2 if PEELED else 1)
         while step >= 0:
-            if cfg.tile.ring:  # The tiles that did not stay return to the places of those applied.
-                early = step - cfg.tile.prefetch
-                if (early >= 0) & (early < job.steps - size.tiles):
-                    copy_tiles(ptr, size, job, early, cfg)
-                instruction("cp.async.commit_group;")
-                await_copies(cfg.tile.prefetch)
             tiles_now = load_tiles(ptr, size, job, step, True, cfg)
             if cfg.tile.prefetch > 0 and cfg.launch.stage == "apply":
                 prefetch(ptr, size, job, step - cfg.tile.prefetch, cfg)

@@ -7,9 +7,8 @@ Padding may hold anything, so it is selected away and never multiplied by zero.
 import triton
 import triton.language as tl
 
-from .numeric import upcast, upcast_tile
-from .sums import sum_by_set, thread_sum
-from .tiles import every, load_mask, load_tile, tile_start
+from .numeric import upcast
+from .tiles import clip, every, has_edge, load_mask, round_down, tile_start
 
 
 @triton.jit
@@ -51,29 +50,40 @@ def _bits(word, cfg: tl.constexpr):
 
 
 @triton.jit
+def _last_word(ptr, length, cfg: tl.constexpr):
+    """Load the bytes after the mask's last whole word."""
+    WORD: tl.constexpr = _word(cfg.tile.vector)
+    word = tl.cast(0, WORD)
+    for byte in tl.static_range(cfg.tile.vector - 1):
+        place = round_down(length, cfg) + byte
+        word |= (tl.load(ptr.mask + place, place < length, other=0) != 0).to(WORD) << 8 * byte
+    return word
+
+
+@triton.jit
 def _load_ragged(first, offsets, loaded, ptr, size, job, step, cfg: tl.constexpr):
-    """A vector's flags lie across two aligned words, of which the mask's last may be incomplete."""
+    """A vector's flags lie across two aligned words."""
     VECTOR: tl.constexpr = cfg.tile.vector
     LOG: tl.constexpr = VECTOR.bit_length() - 1
     length = size.samples.to(tl.int64) * size.rows * size.span
-    tail = tl.cast(0, tl.int32)
-    for byte in tl.static_range(VECTOR - 1):
-        place = (length >> LOG << LOG) + byte
-        tail |= (tl.load(ptr.mask + place, place < length, other=0) != 0).to(tl.int32) << byte
     words = ptr.mask.to(tl.pointer_type(_word(VECTOR))) + (first >> LOG)
     last = tl.minimum((length >> LOG) - (first >> LOG), 2**30).to(tl.int32)
     offsets += first.to(tl.int32) & (VECTOR - 1)
     word = offsets >> LOG
-    before = loaded & (word < last) & ((word >= 0) | (first >= VECTOR))
-    low = _bits(tl.load(words + word, before, other=0), cfg)
-    high = _bits(tl.load(words + word + 1, loaded & (word + 1 < last), other=0), cfg)
-    low, high = tl.where(word == last, tail, low), tl.where(word + 1 == last, tail, high)
-    bits = (high << VECTOR | low) >> (offsets & (VECTOR - 1))
-    # The lanes outside the job's own belong to the spans before and after it.
-    lane = tile_start(job, step, cfg)[1] + tl.arange(0, cfg.tile.span)[None, None, :]
-    begin = tl.minimum(tl.maximum(_per_vector(job.begin - lane, cfg), 0), VECTOR)
-    end = tl.minimum(tl.maximum(_per_vector(job.end - lane, cfg), begin), VECTOR)
-    return tl.where(loaded, bits & ((1 << end) - (1 << begin)), 0)
+    low = tl.load(words + word, loaded & (word < last) & ((word >= 0) | (first >= VECTOR)), other=0)
+    high = tl.load(words + word + 1, loaded & (word + 1 < last), other=0)
+    if last <= ((cfg.tile.rows - 1) * size.span + cfg.tile.span >> LOG) + 2:
+        tail = _last_word(ptr, length, cfg)
+        low = tl.where(loaded & (word == last), tail, low)
+        high = tl.where(loaded & (word + 1 == last), tail, high)
+    shift = (8 * (offsets & (VECTOR - 1))).to(low.dtype)
+    bits = _bits(low >> shift | high << 1 << (8 * VECTOR - 1 - shift), cfg)
+    _, lane = tile_start(job, step, cfg)
+    if has_edge(job, lane, cfg):  # The other lanes belong to the spans before and after the job's.
+        lanes = lane + tl.arange(0, cfg.tile.span)[None, None, :]
+        begin = clip(_per_vector(job.begin - lanes, cfg), VECTOR)
+        bits &= (1 << clip(_per_vector(job.end - lanes, cfg), VECTOR, begin)) - (1 << begin)
+    return bits
 
 
 @triton.jit
@@ -81,7 +91,7 @@ def load_valid(ptr, size, job, step, cfg: tl.constexpr):
     """Return the bits of a tile's values that are the job's own, and valid."""
     first, offsets, loaded = _locate(size, job, step, cfg)
     if cfg.tile.channels_last:
-        bits = tl.where(tl.load(ptr.mask + first + offsets, loaded, other=0) != 0, -1, 0)
+        bits = tl.where(tl.load(ptr.mask + first + offsets, loaded, other=0) != 0, 1, 0)
     elif cfg.tile.ragged:
         bits = _load_ragged(first, offsets, loaded, ptr, size, job, step, cfg)
     else:
@@ -102,72 +112,26 @@ def prefetch_valid(ptr, size, job, step, cfg: tl.constexpr):
 
 
 @triton.jit
-def select_valid(tile, bits, cfg: tl.constexpr):
-    if cfg.tile.channels_last:
-        valid = (bits != 0)[:, None].broadcast_to(bits.numel, cfg.tile.vector)
-    else:
-        valid = (bits[:, None] & (1 << tl.arange(0, cfg.tile.vector)[None, :])) != 0
-    return tl.where(valid.reshape(tile.shape), tile, 0.0)
-
-
-@triton.jit
 def only_valid(tile, tiles, ptr, cfg: tl.constexpr):
     if ptr.mask is not None:
-        tile = select_valid(tile, tiles.valid, cfg)
+        # Unlike a broadcast, a join keeps each vector in its thread.
+        bits = tiles.valid
+        for halving in tl.static_range(1, cfg.tile.vector.bit_length()):
+            bits = tl.join(
+                bits, bits if cfg.tile.channels_last else bits >> (cfg.tile.vector >> halving)
+            )
+        tile = tl.where((bits.reshape(tile.shape) & 1) != 0, tile, 0.0)
     return tile
 
 
 @triton.jit
-def zero_counts(cfg: tl.constexpr):
-    VALUES: tl.constexpr = cfg.tile.rows * cfg.tile.channels * cfg.tile.span
-    return tl.zeros((max(VALUES // cfg.tile.vector, 1),), tl.int32)
-
-
-@triton.jit
 def count_valid(bits, cfg: tl.constexpr):
-    """Count each vector's valid positions."""
-    if cfg.tile.channels_last:
-        count = -bits
-    else:  # The first product spreads the bits over nibbles, and the second adds them up.
-        count = ((bits.to(tl.uint32) * 0x08040201 >> 3) & 0x11111111) * 0x11111111 >> 28
-    return count.to(tl.int32)
-
-
-@triton.jit
-def count_by_set(counts, size, job, cfg: tl.constexpr):
-    """Turn a sum of `count_valid`'s results into each group's number of valid values."""
-    if cfg.tile.ragged and cfg.tile.channels > 1:  # Each channel has a window of its own.
-        counts = counts.reshape(cfg.tile.rows, cfg.tile.channels, cfg.tile.span // cfg.tile.vector)
-        count = sum_by_set(upcast(tl.sum(counts, 0, keep_dims=True), cfg), size, cfg)
-    else:
-        is_first = _per_vector(tl.arange(0, cfg.tile.channels)[None, :, None] == 0, cfg)
-        positions = upcast(tl.sum(tl.where(is_first, counts, 0), 0), cfg)
-        count = tl.where(job.has_group, positions * upcast(job.group_channels, cfg), 0.0)
-    return count
-
-
-@triton.jit
-def _sum_and_count(x, bits, size, job, cfg: tl.constexpr):
-    total = sum_by_set(thread_sum(select_valid(upcast_tile(x, cfg), bits, cfg), cfg), size, cfg)
-    return total, count_by_set(count_valid(bits, cfg), size, job, cfg)
-
-
-@triton.jit
-def _lacks_values(count, job):
-    return tl.min(tl.where(job.has_group, count, 1.0), 0) == 0
-
-
-@triton.jit
-def first_valid_values(tiles, ptr, size, job, cfg: tl.constexpr):
-    """Return each group's sum and count over the job's first tiles, as few as give it a value."""
-    total, count = _sum_and_count(tiles.x, tiles.valid, size, job, cfg)
-    if cfg.tile.loops:
-        step = 1
-        while (step < job.steps) & _lacks_values(count, job):
-            bits = load_valid(ptr, size, job, step, cfg)
-            if tl.max(tl.abs(bits), 0) > 0:  # Most jobs that get here have nothing but padding.
-                x = load_tile(ptr.x, size, job, step, False, cfg)
-                more = _sum_and_count(x, bits, size, job, cfg)
-                total, count = total + more[0], count + more[1]
-            step += 1
-    return total, count
+    """Return a tile whose sums over a thread's values of a channel count the valid ones."""
+    if not cfg.tile.channels_last:
+        # The first product spreads the bits over nibbles, and the second adds them up.
+        bits = ((bits.to(tl.uint32) * 0x08040201 >> 3) & 0x11111111) * 0x11111111 >> 28
+    counts = upcast(bits, cfg)
+    for _ in tl.static_range(1, cfg.tile.vector.bit_length()):
+        # The compiler drops the addition of a negative zero.
+        counts = tl.join(counts, counts if cfg.tile.channels_last else tl.zeros_like(counts) * -1)
+    return counts.reshape(cfg.tile.rows, cfg.tile.channels, cfg.tile.span)

@@ -88,12 +88,10 @@ def share_terms(terms, first: tl.constexpr, cfg: tl.constexpr):
 
 
 @triton.jit
-def tile_addresses(pointer, plane: tl.constexpr, size, step, cfg: tl.constexpr):
+def tile_addresses(pointer, plane: tl.constexpr, step, cfg: tl.constexpr):
     """Return an address for each vector. Plane 0 is x, and plane 1 is dy."""
     VECTORS: tl.constexpr = cfg.tile.rows * cfg.tile.channels * cfg.tile.span // cfg.tile.vector
     BYTES: tl.constexpr = cfg.tile.vector * pointer.dtype.element_ty.primitive_bitwidth // 8
-    if cfg.tile.ring:
-        step = tl.cast(step, tl.int32) % size.tiles
     tiles = step * (1 + cfg.math.backward) + plane + 1
     return (
         below_top(cfg.tile.partial_bytes + tiles * VECTORS * BYTES) + tl.arange(0, VECTORS) * BYTES
@@ -110,7 +108,7 @@ def copy_tile(pointer, plane: tl.constexpr, size, job, step, cfg: tl.constexpr):
     tl.inline_asm_elementwise(
         "cp.async.cg.shared.global [$1], [$2], 16, $3;" if BYTES == 16
         else "cp.async.ca.shared.global [$1], [$2], 8, $3;",
-        "=r,r,l,r", [tile_addresses(pointer, plane, size, step, cfg), sources, sizes],
+        "=r,r,l,r", [tile_addresses(pointer, plane, step, cfg), sources, sizes],
         tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
 
@@ -131,11 +129,11 @@ def await_copies(pending: tl.constexpr):
 
 
 @triton.jit
-def read_tile(like, pointer, plane: tl.constexpr, size, step, cfg: tl.constexpr):
+def read_tile(like, pointer, plane: tl.constexpr, step, cfg: tl.constexpr):
     """`like` is a load of the same tile. It gives the result its layout, and ptxas drops it."""
     dtype: tl.constexpr = pointer.dtype.element_ty
     inputs = (
-        tile_addresses(pointer, plane, size, step, cfg),
+        tile_addresses(pointer, plane, step, cfg),
         every(cfg.tile.vector, like).to(tl.float32),
     )
     if cfg.tile.vector * dtype.primitive_bitwidth == 128:

@@ -24,6 +24,34 @@ def thread_sum(tile, cfg: tl.constexpr):
 
 
 @triton.jit
+def by_thread(tile, cfg: tl.constexpr):
+    """Reshape a tile so that what `thread_sum` adds up lies along axes 0, 3 and 5."""
+    ROWS: tl.constexpr = cfg.tile.lane_rows
+    SPAN: tl.constexpr = cfg.tile.lane_span
+    VECTOR: tl.constexpr = 1 if cfg.tile.channels_last else cfg.tile.vector
+    return tile.reshape(
+        cfg.tile.rows // ROWS,
+        ROWS,
+        cfg.tile.channels,
+        cfg.tile.span // SPAN,
+        SPAN // VECTOR,
+        VECTOR,
+    )
+
+
+@triton.jit
+def minus_by_thread(tile, values, cfg: tl.constexpr):
+    """Subtract from a tile what has the shape of its `thread_sum`."""
+    return (by_thread(tile, cfg) - values[None, :, :, None, :, None]).reshape(tile.shape)
+
+
+@triton.jit
+def sum_by_thread(tile, cfg: tl.constexpr):
+    """This is `thread_sum` in the layout that `minus_by_thread` needs."""
+    return tl.sum(tl.sum(tl.sum(by_thread(tile, cfg), 5), 3), 0)
+
+
+@triton.jit
 def thread_sum_zeros(cfg: tl.constexpr):
     ROWS: tl.constexpr = cfg.tile.lane_rows
     CHANNELS: tl.constexpr = cfg.tile.channels

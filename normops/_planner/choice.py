@@ -22,5 +22,4 @@ class Choice:
     columns: bool = False  # Each channel, or each place in a span, is tiled as if it stood alone.
     cluster: int = 1  # the most programs that share a set, in `cluster`, `team` or `two_stage`
     resident: bool = False  # The tiles stay in shared memory from reduce to apply.
-    ring: int = 0  # If a resident job has more tiles than this, only its last ones stay.
     spans_batch: bool = False  # One cluster has all samples, and spares `batch_sum` its launch.

@@ -73,7 +73,7 @@ def launches_for(
             problem.samples, problem.rows, problem.channels, problem.span, problem.width,
             problem.groups, tiling.block_groups, tiling.blocks, tiling.pieces, tiling.row_chunks,
             tiling.row_steps, tiling.span_chunks, tiling.span_steps, programs,
-            ranks or parts, schedule.lag, 0, terms, terms_at, errors_at, choice.ring,
+            ranks or parts, schedule.lag, 0, terms, terms_at, errors_at,
         )  # fmt: skip
         tile = _tile_config(stage, schedule, tiling, hardware)
         cluster = (parts if stage == "cluster" else 1) * (problem.samples if spans_batch else 1)
@@ -88,10 +88,9 @@ def launches_for(
         elif merges:
             at_once = max(tuning.partials_per_warp * tiling.warps // tile.groups, 1)
             tile = replace(tile, parts=min(at_once, tuning.partials_per_warp))
-        held = limits.held_bytes(problem, tiling, choice.ring) * choice.resident
+        held = limits.held_bytes(problem, tiling) * choice.resident
         # ptxas takes registers freely, because it cannot see how many programs are to run together.
-        is_greedy = held and (stage == "team" or problem.masked)
-        registers = limits.registers(hardware, tiling, held) if is_greedy else None
+        registers = limits.registers(hardware, tiling, held) if stage == "team" and held else None
         config = Config(
             replace(math, reuse_dz=stage == "apply" and math.dresidual and problem.reduces),
             tile,
@@ -213,7 +212,6 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
         weighted=grouping != "channel" and not problem.pooled,
         prefetch=schedule.choice.prefetch if row_loops or span_loops else 0,
         resident=schedule.choice.resident,
-        ring=schedule.choice.resident and 0 < schedule.choice.ring < tiling.steps,
         transposed=problem.transposed,
         row_vector=row_vector,
         rows_inner=rows_inner,

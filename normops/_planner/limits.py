@@ -37,9 +37,9 @@ def most_programs(problem: Problem, hardware: Hardware) -> int:
     return hardware.cluster if can_share(problem, hardware) else 1
 
 
-def held_bytes(problem: Problem, tiling: Tiling, ring: int = 0) -> int:
+def held_bytes(problem: Problem, tiling: Tiling) -> int:
     """Return the size of one job's tiles of x, and in backward of dy too."""
-    values = min(tiling.steps, ring or tiling.steps) * tiling.rows * tiling.channels * tiling.span
+    values = tiling.steps * tiling.rows * tiling.channels * tiling.span
     return values * problem.itemsize * (2 if problem.backward else 1)
 
 
@@ -96,10 +96,7 @@ def nearest(problem: Problem, hardware: Hardware, choice: Choice) -> Choice:
             )
         name = name if tiling.parts > 1 else "single"
         # A lone tile stays in registers, and tiles that do not fit come from L2 again.
-        fits = held_bytes(problem, tiling, choice.ring) <= room(problem, hardware, tiling)
-        # A ring's copies must land two barriers behind the last read of their places.
-        if 0 < choice.ring < tiling.steps:
-            fits, prefetch = fits and choice.ring > 2, max(min(prefetch, choice.ring - 2), 0)
+        fits = held_bytes(problem, tiling) <= room(problem, hardware, tiling)
         resident = choice.resident and tiling.steps > 1 and fits
         if choice.resident and not resident:
             prefetch = min(prefetch, hardware.tuning.prefetch)

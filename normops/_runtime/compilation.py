@@ -50,7 +50,7 @@ def run_kernel(
     is_norm = isinstance(config, Config)
     return (normops_kernel if is_norm else gather_kernel).run(
         tensors, *((*scalars, *sizes) if is_norm else [tuple(sizes)]), config,
-        grid=(grid,), warmup=warmup, num_warps=config.launch.warps, **options(gpu), 
+        grid=(grid,), warmup=warmup, num_warps=config.launch.warps, **options(gpu),
         **{name: wish for name, wish in wishes.items() if wish},
     )  # fmt: skip
 

@@ -52,7 +52,7 @@ class ChannelsFirst(Rules):
     def _shared(self, tile: Tile) -> Choice | None:
         """Choose the fewest programs whose jobs are small."""
         p, t = self.problem, self.tuning
-        if not self.can_share:
+        if not self.can_hold:
             return None
         if p.backward and p.width > t.wide_group:
             tile = replace(tile, vectors=2)

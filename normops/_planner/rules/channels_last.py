@@ -61,7 +61,7 @@ class ChannelsLast(Rules):
     def _shared(self) -> Choice | None:
         p, t = self.problem, self.tuning
         splits = p.channels * p.itemsize < t.short_row and rows_to_join(p, SECTOR) > 1
-        if not self.can_share or (splits and p.known_bytes > t.split_sectors):
+        if not self.can_hold or (splits and p.known_bytes > t.split_sectors):
             return None
         whole = self.fit(tile := self._shared_tile())
         if whole.block_groups > 1 and (narrowed := self._narrowed()):

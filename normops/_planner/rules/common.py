@@ -14,6 +14,7 @@ class Rules:
     def __init__(self, problem: Problem, hardware: Hardware) -> None:
         self.problem, self.hardware, self.tuning = problem, hardware, hardware.tuning
         self.sms, self.can_share = hardware.multiprocessors, limits.can_share(problem, hardware)
+        self.can_hold = limits.can_hold(problem, hardware)
 
     def fit(self, tile: Tile, programs: int = 1) -> Tiling:
         """Tile a set that this many programs share."""
