@@ -62,7 +62,7 @@ def norm(rank, sizes, op, mask, way):
         ours[name] = ours[name].contiguous()
         dist.all_reduce(ours[name])
     torch.testing.assert_close(ours, own(case.exact_results(tensors)))
-    assert bool(usage()) == bool(sizes[rank])
+    assert not sizes[rank] or (usage()[op][0] >= 2 and not usage()[op][2])
 
 
 def double_backward(rank, sizes):
@@ -79,7 +79,7 @@ def double_backward(rank, sizes):
     with enabled():
         ours = second(x.split(sizes, -1)[rank], process_group=dist.group.WORLD)
     torch.testing.assert_close(ours, expected)
-    assert bool(usage()) == bool(sizes[rank])
+    assert not sizes[rank] or usage()["group"][0] == 2
 
 
 class Block(nn.Module):

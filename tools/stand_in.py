@@ -18,9 +18,8 @@ def like(hardware: Hardware, chip: str | None) -> Hardware:
     """These chips have no clusters and no overlapped launches. The card keeps its size."""
     if chip is None:
         return hardware
-    return dataclasses.replace(
-        hardware.with_clusters(1), pdl=False, shared_bytes=SHARED_BYTES[chip]
-    )
+    older = dataclasses.replace(hardware, pdl=False, shared_bytes=SHARED_BYTES[chip], card="")
+    return older.with_clusters(1)
 
 
 @functools.cache

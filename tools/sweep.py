@@ -1,7 +1,7 @@
 """Time the plans that could serve each case, to tune `normops/_planner/tuning.py` for a GPU.
 
 Those are the planner's own plan, the plans that a change of any one number leads to, and a plain
-form of each schedule. `python -m tools.tuning` reads the result.
+form of each schedule. Without `--json`, it writes the card's timings and fits its tuning record.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import torch
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from normops._operands import present
-from normops._planner import limits
+from normops._planner import limits, records
 from normops._planner.choice import Choice
 from normops._planner.plan import plan, problem_of
 from normops._planner.problem import Hardware, Problem
@@ -27,9 +27,10 @@ from normops._planner.tuning import MIB, Tile
 from normops._runtime.executor import CompiledPlan
 from normops._runtime.launcher import hardware_here
 
+from . import stand_in
 from .cases import Case, add_filters, select
 from .timing import Work, collect, graph_time, warm_then_measure
-from .tuning import CASE_FILES, neighbours, planned, summary
+from .tuning import CASE_FILES, TIMINGS, fitted, neighbours, planned, rows_of, summary
 
 EPS, MOMENTUM = 1e-5, 0.1
 MAX_STEPS = 256  # A plan with longer jobs has no chance, and would take long to time.
@@ -126,23 +127,29 @@ def measure(case: Case, backward: bool, calls: list[CompiledPlan]) -> dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_filters(parser, CASE_FILES)
-    parser.add_argument("--json", type=Path, required=True, help="its other cases' timings stay")
-    parser.add_argument("--no-clusters", action="store_true", help="plan as if the GPU had none")
+    parser.add_argument("--json", type=Path, help="write only timings, here; other cases' stay")
+    parser.add_argument("--like", choices=stand_in.SHARED_BYTES, help="plan as for this chip")
     parser.add_argument("--wide", action="store_true", help="try each schedule with many tiles")
     parser.add_argument("--jobs", type=int, default=15, help="processes that compile side by side")
     args = parser.parse_args()
     hardware = hardware_here(torch.device("cuda", torch.cuda.current_device()))
-    hardware = hardware.with_clusters(1) if args.no_clusters else hardware
+    hardware = stand_in.like(hardware, args.like)
+    if args.like and not args.json:
+        parser.error("a stand-in is no card, so --like needs --json")
+    path = args.json or TIMINGS / f"{hardware.card}.json"
     pairs = itertools.product([False, True], select(args))
     items = [(case, backward, hardware, args.wide) for backward, case in pairs]
     facts = {name: value for name, value in vars(hardware).items() if name != "tuning"}
-    before = json.loads(args.json.read_text())["rows"] if args.json.exists() else []
-    rows = collect(warm_then_measure(warm, items, args.jobs), args.json, hardware=facts)
+    before = json.loads(path.read_text())["rows"] if path.exists() else []
+    rows = collect(warm_then_measure(warm, items, args.jobs), path, hardware=facts)
     merged = {(row["case"], row["backward"]): row for row in [*before, *rows]}
-    report = json.loads(args.json.read_text()) | {"rows": list(merged.values())}
-    args.json.write_text(json.dumps(report, indent=0) + "\n")
+    report = json.loads(path.read_text()) | {"rows": list(merged.values())}
+    path.write_text(json.dumps(report, indent=0) + "\n")
     if wrong := [(row["case"], row["wrong"]) for row in rows if "wrong" in row]:
         raise SystemExit(f"these plans give other values than the planner's: {wrong}")
+    if not args.json:
+        record = records.write(hardware.card, hardware.cluster > 1, fitted(rows_of(path)))
+        print(f"check in {path} and {record}")
 
 
 if __name__ == "__main__":

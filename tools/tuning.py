@@ -7,6 +7,7 @@ made huge, over the cases whose plan that changes.
 import argparse
 import dataclasses
 import json
+import math
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ TIMINGS = Path(__file__).with_name("timings")
 CASE_FILES = [WORKLOADS.with_stem(name) for name in ("workloads", "holdout", "short_sets", "edges")]
 # A threshold of zero or of infinity turns its rule off. A tile only has neighbours.
 FACTORS, TILE_FACTORS = (0, 0.5, 2, 2**20), (0.5, 2)
+GAIN = 0.98  # A number changes only if the plans that it changes then take this share of the time.
 # These are sizes of things, and no thresholds.
 SIZES = (
     "prefetch", "min_line", "min_line_channels", "warp_work", "spare_warp_work", "short_span",
@@ -60,17 +62,17 @@ def neighbours(spec: Spec, hardware: Hardware) -> Iterator[tuple[str, float, Tun
 
     planned(spec, hardware, Watched())  # type: ignore[arg-type]
     for name, value in consulted.items():
-        if isinstance(value, Tile):
-            for factor in TILE_FACTORS:
-                tile = dataclasses.replace(value, vectors=int(value.vectors * factor))
-                yield name, factor, dataclasses.replace(tuning, **{name: tile})  # type: ignore[arg-type]
-        else:
-            for factor in TILE_FACTORS if name in SIZES else FACTORS:
-                yield (
-                    name,
-                    factor,
-                    dataclasses.replace(tuning, **{name: type(value)(value * factor)}),
-                )
+        for factor in TILE_FACTORS if name in SIZES or isinstance(value, Tile) else FACTORS:
+            yield name, factor, scaled(tuning, name, factor)
+
+
+def scaled(tuning: Tuning, name: str, factor: float) -> Tuning:
+    value = getattr(tuning, name)
+    if isinstance(value, Tile):
+        value = dataclasses.replace(value, vectors=int(value.vectors * factor))
+    else:
+        value = type(value)(value * factor)
+    return dataclasses.replace(tuning, **{name: value})
 
 
 def planned(spec: Spec, hardware: Hardware, tuning: Tuning) -> str | None:
@@ -121,6 +123,27 @@ def effects(rows: list[Row]) -> dict[str, dict[float, list[float]]]:
             if before and (after := row.time(tuning)) and after != before:
                 found[name].setdefault(factor, []).append(after / before)
     return found
+
+
+def fitted(rows: list[Row]) -> Tuning:
+    """Halve or double each number that gains by it, the best first. Every plan must have a timing.
+
+    A change that only one case speaks for may be noise, and a zero could break a rule.
+    """
+    tuning, times = rows[0].hardware.tuning, [row.time() or 0 for row in rows]
+    changes = {
+        (name, factor): math.prod(ratios)
+        for name, by_factor in effects(rows).items()
+        for factor, ratios in by_factor.items()
+        if factor in TILE_FACTORS and len(ratios) > 1 and statistics.geometric_mean(ratios) < GAIN
+    }
+    for name, factor in sorted(changes, key=changes.__getitem__):
+        trial = scaled(tuning, name, factor)
+        value, after = getattr(trial, name), [row.time(trial) or math.inf for row in rows]
+        ratios = [new / old for new, old in zip(after, times, strict=True) if new != old]
+        if getattr(value, "vectors", value) and math.prod(ratios) < GAIN ** max(len(ratios), 2):
+            tuning, times = trial, after
+    return tuning
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .masks import load_valid, prefetch_valid
-from .shared import await_copies, copy_tile, instruction, read_tile
+from .masks import keep_valid, load_valid
+from .shared import await_copies, copy_tile, instruction, read_flags, read_tile
 from .signs import load_signs
 from .tiles import load_mask, load_tile, prefetch_tile, tile_position
 from .transposed import load_in_layout, prefetch_in_layout
@@ -30,6 +30,8 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
     if cfg.tile.resident:
         if cfg.math.backward:
             dy = read_tile(x, ptr.dy, 1, step, cfg)
+        if ptr.mask is not None:
+            valid = read_flags(x, ptr.x, job, step, cfg)
         x = read_tile(x, ptr.x, 0, step, cfg)
     elif ptr.dy is not None:
         gradient = ptr.dresidual if cfg.math.reuse_dz else ptr.dy
@@ -47,7 +49,7 @@ def load_tiles(ptr, size, job, step, last_use: tl.constexpr, cfg: tl.constexpr):
         scale = load_tile(ptr.scale, size, job, step, last_use, cfg)
     if ptr.skip is not None:
         skip = load_tile(ptr.skip, size, job, step, last_use, cfg)
-    if ptr.mask is not None:
+    if ptr.mask is not None and not cfg.tile.resident:
         valid = load_valid(ptr, size, job, step, cfg)
     return Tiles(x, dy, residual, scale, skip, valid)
 
@@ -60,8 +62,6 @@ def prefetch(ptr, size, job, step, cfg: tl.constexpr):
     if ptr.dy is not None:
         gradient = ptr.dresidual if cfg.math.reuse_dz else ptr.dy
         prefetch_in_layout("dy", gradient, size, job, step, cfg)
-    if ptr.mask is not None:
-        prefetch_valid(ptr, size, job, step, cfg)
 
 
 @triton.jit
@@ -73,8 +73,6 @@ def copy_tiles(ptr, size, job, step, cfg: tl.constexpr):
         prefetch_tile(ptr.residual, size, job, step, cfg)
     if ptr.skip is not None:
         prefetch_tile(ptr.skip, size, job, step, cfg)
-    if ptr.mask is not None:
-        prefetch_valid(ptr, size, job, step, cfg)
 
 
 @triton.jit
@@ -125,6 +123,8 @@ def load_first_tiles(load_parameters: tl.constexpr, ptr, size, job, scalars, cfg
             instruction("cp.async.commit_group;")
             step += 1
         params = load_parameters(ptr, size, job, scalars, cfg)
+        if ptr.mask is not None:
+            keep_valid(ptr, size, job, cfg)
         while step <= cfg.tile.prefetch:  # A wait counts commits, so a short job adds empty ones.
             instruction("cp.async.commit_group;")
             step += 1

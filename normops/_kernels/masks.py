@@ -8,14 +8,8 @@ import triton
 import triton.language as tl
 
 from .numeric import upcast
-from .tiles import clip, every, has_edge, load_mask, round_down, tile_start
-
-
-@triton.jit
-def _per_vector(value, cfg: tl.constexpr):
-    return every(
-        cfg.tile.vector, value.broadcast_to(cfg.tile.rows, cfg.tile.channels, cfg.tile.span)
-    )
+from .shared import write_flags
+from .tiles import by_lane, has_edge, load_mask, own_bits, per_vector, round_down, tile_start
 
 
 @triton.jit
@@ -30,7 +24,7 @@ def _locate(size, job, step, cfg: tl.constexpr):
         first = job.position + row * size.span + lane * size.span_chunks.to(tl.int64)
         offsets = offsets * size.span.to(tl.int32) + tl.arange(0, cfg.tile.span)[None, None, :]
         offsets -= job.head
-    return first, _per_vector(offsets, cfg), _per_vector(load_mask(size, job, step, cfg), cfg)
+    return first, per_vector(offsets, cfg), per_vector(load_mask(size, job, step, cfg), cfg)
 
 
 @triton.constexpr_function
@@ -80,9 +74,7 @@ def _load_ragged(first, offsets, loaded, ptr, size, job, step, cfg: tl.constexpr
     bits = _bits(low >> shift | high << 1 << (8 * VECTOR - 1 - shift), cfg)
     _, lane = tile_start(job, step, cfg)
     if has_edge(job, lane, cfg):  # The other lanes belong to the spans before and after the job's.
-        lanes = lane + tl.arange(0, cfg.tile.span)[None, None, :]
-        begin = clip(_per_vector(job.begin - lanes, cfg), VECTOR)
-        bits &= (1 << clip(_per_vector(job.end - lanes, cfg), VECTOR, begin)) - (1 << begin)
+        bits &= own_bits(job, lane, cfg)
     return bits
 
 
@@ -101,26 +93,21 @@ def load_valid(ptr, size, job, step, cfg: tl.constexpr):
 
 
 @triton.jit
-def prefetch_valid(ptr, size, job, step, cfg: tl.constexpr):
-    """Bring the flags into L1. A load from L2 at each step would stall a job in shared memory."""
-    first, offsets, loaded = _locate(size, job, step, cfg)
-    wanted = loaded & (tl.cast(step, tl.uint32) < job.steps) & (offsets >= 0)
-    tl.inline_asm_elementwise(
-        "@$2 prefetch.global.L1 [$1];", "=r,l,b", [ptr.mask + first + offsets, wanted],
-        tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+def keep_valid(ptr, size, job, cfg: tl.constexpr):
+    """Put all of a resident job's bits in shared memory, while its tiles are on their way.
+
+    A load at each step would stall the few programs that share a multiprocessor.
+    """
+    step = 0
+    while step < job.steps:
+        write_flags(load_valid(ptr, size, job, step, cfg), ptr.x, job, step, cfg)
+        step += 1
 
 
 @triton.jit
 def only_valid(tile, tiles, ptr, cfg: tl.constexpr):
     if ptr.mask is not None:
-        # Unlike a broadcast, a join keeps each vector in its thread.
-        bits = tiles.valid
-        for halving in tl.static_range(1, cfg.tile.vector.bit_length()):
-            bits = tl.join(
-                bits, bits if cfg.tile.channels_last else bits >> (cfg.tile.vector >> halving)
-            )
-        tile = tl.where((bits.reshape(tile.shape) & 1) != 0, tile, 0.0)
+        tile = tl.where(by_lane(tiles.valid, cfg), tile, 0.0)
     return tile
 
 

@@ -1,7 +1,8 @@
 """Shared memory of our own: what a cluster exchanges, and tiles that stay from reduce to apply.
 
 Triton has no arrays in shared memory, so this is PTX. A launch asks for more than Triton needs, and
-we fill it from the top: the terms, the partials, then the tiles in the order of their steps.
+we fill it from the top: the terms, the partials, the tiles in the order of their steps, and
+then their masks.
 """
 
 import triton
@@ -111,6 +112,33 @@ def copy_tile(pointer, plane: tl.constexpr, size, job, step, cfg: tl.constexpr):
         "=r,r,l,r", [tile_addresses(pointer, plane, step, cfg), sources, sizes],
         tl.int32, is_pure=False, pack=1,
     )  # fmt: skip
+
+
+@triton.jit
+def flag_addresses(x, job, step, cfg: tl.constexpr):
+    """A mask has a byte for each vector."""
+    VECTORS: tl.constexpr = cfg.tile.rows * cfg.tile.channels * cfg.tile.span // cfg.tile.vector
+    BYTES: tl.constexpr = cfg.tile.vector * x.dtype.element_ty.primitive_bitwidth // 8
+    tiles = job.steps * (1 + cfg.math.backward) * VECTORS * BYTES
+    return below_top(cfg.tile.partial_bytes + tiles + (step + 1) * max(VECTORS, 16)) + tl.arange(
+        0, VECTORS
+    )
+
+
+@triton.jit
+def write_flags(bits, x, job, step, cfg: tl.constexpr):
+    tl.inline_asm_elementwise(
+        "st.shared.u8 [$1], $2;", "=r,r,r", [flag_addresses(x, job, step, cfg), bits],
+        tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def read_flags(like, x, job, step, cfg: tl.constexpr):
+    inputs = flag_addresses(x, job, step, cfg), every(cfg.tile.vector, like).to(tl.float32)
+    return tl.inline_asm_elementwise(
+        "ld.shared.u8 $0, [$1];", "=r,r,r", inputs, tl.int32, is_pure=False, pack=1
+    )
 
 
 @triton.constexpr_function

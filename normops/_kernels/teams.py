@@ -10,8 +10,8 @@ import triton.language as tl
 
 from .numeric import INTERPRETED
 
-# A poll takes over half a microsecond. In the interpreter, no other program runs meanwhile.
-PATIENCE = tl.constexpr(1 if INTERPRETED else 64)
+# These polls take far longer than a job. In the interpreter, no other program runs meanwhile.
+PATIENCE = tl.constexpr(1 if INTERPRETED else 256)
 
 
 @triton.jit

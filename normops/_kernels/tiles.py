@@ -302,12 +302,47 @@ def every(STEP: tl.constexpr, tile):
 
 
 @triton.jit
+def per_vector(value, cfg: tl.constexpr):
+    """Take what broadcasts against a tile at the first lane of each vector."""
+    tile = value.broadcast_to(cfg.tile.rows, cfg.tile.channels, cfg.tile.span)
+    return every(cfg.tile.vector, tile)
+
+
+@triton.jit
+def own_bits(job, first_lane, cfg: tl.constexpr):
+    """Give each vector of a ragged tile a bit for each lane that holds one of the job's values."""
+    lane = first_lane + tl.arange(0, cfg.tile.span)[None, None, :]
+    begin = clip(per_vector(job.begin - lane, cfg), cfg.tile.vector)
+    return (1 << clip(per_vector(job.end - lane, cfg), cfg.tile.vector, begin)) - (1 << begin)
+
+
+@triton.jit
+def by_lane(bits, cfg: tl.constexpr):
+    """Turn each vector's bits into a tile's mask. In channels last, one bit serves all lanes."""
+    for halving in tl.static_range(1, cfg.tile.vector.bit_length()):
+        # Unlike a broadcast, a join keeps each vector in its thread.
+        bits = tl.join(bits, bits >> (0 if cfg.tile.channels_last else cfg.tile.vector >> halving))
+    return (bits.reshape(cfg.tile.rows, cfg.tile.channels, cfg.tile.span) & 1) != 0
+
+
+@triton.jit
+def store_lanes(pointers, values, bits, STRIDE: tl.constexpr):
+    """Store the lanes of each vector whose bits are set. They share one address's registers."""
+    if values.numel == pointers.numel:
+        tl.store(pointers, values, (bits & 1) != 0)
+    else:
+        even, odd = tl.split(values.reshape(values.numel // 2, 2))
+        store_lanes(pointers, even, bits, 2 * STRIDE)
+        store_lanes(pointers + STRIDE, odd, bits >> STRIDE, 2 * STRIDE)
+
+
+@triton.jit
 def zero_edges(tile, size, job, step, cfg: tl.constexpr):
     """Zero the lanes that were loaded but belong to a neighbouring span."""
     if cfg.tile.ragged:
         _, _, lane = tile_position(size, job, step, cfg)
         if not cfg.tile.loops or has_edge(job, lane, cfg):
-            tile = tl.where(between(lane, job.begin, job.end, cfg), tile, 0.0)
+            tile = tl.where(by_lane(own_bits(job, lane, cfg), cfg), tile, 0.0)
     return tile
 
 
@@ -378,7 +413,8 @@ def store_tile(pointer, tile, size, job, step, cfg: tl.constexpr):
         body = between(lane, round_up(job.begin, cfg), round_down(job.end, cfg), cfg)
         tl.store(pointers, tile, mask & body, eviction_policy=POLICY)
         if has_edge(job, lane, cfg):
-            tl.store(pointers, tile, mask & between(lane, job.begin, job.end, cfg) & ~body)
+            bits = tl.where(per_vector(mask & ~body, cfg), own_bits(job, lane, cfg), 0)
+            store_lanes(pointer + origin + every(cfg.tile.vector, job.offsets), tile, bits, 1)
     else:
         mask &= between(lane, job.begin, job.end, cfg)
         tl.store(pointers, tile, mask, eviction_policy=POLICY)

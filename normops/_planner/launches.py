@@ -88,7 +88,7 @@ def launches_for(
         elif merges:
             at_once = max(tuning.partials_per_warp * tiling.warps // tile.groups, 1)
             tile = replace(tile, parts=min(at_once, tuning.partials_per_warp))
-        held = limits.held_bytes(problem, tiling) * choice.resident
+        held = limits.resident_bytes(problem, tiling) * choice.resident
         # ptxas takes registers freely, because it cannot see how many programs are to run together.
         registers = limits.registers(hardware, tiling, held) if stage == "team" and held else None
         config = Config(

@@ -6,7 +6,7 @@ from . import short_sets
 from .choice import Choice
 from .problem import Hardware, Problem
 from .tiling import Tiling, fit
-from .tuning import KIB, MIB
+from .tuning import KIB, MIB, VECTOR_BYTES
 
 MIN_COPY = 8  # bytes of an asynchronous copy
 RESERVED = 19 * KIB  # of shared memory, for Triton's sums across warps and for the partials
@@ -43,10 +43,17 @@ def held_bytes(problem: Problem, tiling: Tiling) -> int:
     return values * problem.itemsize * (2 if problem.backward else 1)
 
 
+def resident_bytes(problem: Problem, tiling: Tiling) -> int:
+    """Add a mask's byte for each vector. `room` leaves that out."""
+    vectors = tiling.rows * tiling.channels * tiling.span // tiling.vector
+    return held_bytes(problem, tiling) + problem.masked * tiling.steps * max(vectors, VECTOR_BYTES)
+
+
 def room(problem: Problem, hardware: Hardware, tiling: Tiling) -> int:
     """Return how many bytes a job can keep in shared memory."""
     copies = tiling.vector * problem.itemsize >= MIN_COPY and not problem.mixed
-    return hardware.shared_bytes - RESERVED if copies and can_hold(problem, hardware) else 0
+    free = hardware.shared_bytes - RESERVED if copies and can_hold(problem, hardware) else 0
+    return free * held_bytes(problem, tiling) // resident_bytes(problem, tiling)
 
 
 def jobs_per_sm(hardware: Hardware, held: int) -> int:

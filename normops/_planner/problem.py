@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from .tuning import HOPPER, WITHOUT_CLUSTERS, Tuning
+from . import records
+from .tuning import WITHOUT_CLUSTERS, Tuning
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class Hardware:
     pdl: bool = False  # programmatic dependent launch
     cluster: int = 1  # the most programs in a thread block cluster
     shared_bytes: int = 0  # the most that a program can have, if we can fill it ourselves
+    card: str = ""  # the name of its tuning record, which need not exist
     tuning: Tuning = WITHOUT_CLUSTERS
 
     def with_clusters(self, most: int) -> "Hardware":
-        return replace(self, cluster=most, tuning=HOPPER if most > 1 else WITHOUT_CLUSTERS)
+        return replace(self, cluster=most, tuning=records.for_card(self.card, most > 1))

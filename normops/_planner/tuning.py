@@ -44,7 +44,7 @@ class Tuning:
     # Very many short sets
     small_sample: int = 512  # With a program for each, starting them takes longer than their work.
     few_positions: int = 2  # Such a channel's terms would be as large as its values.
-    many_samples: int = 256  # Fewer samples leave few terms, and little for a program to add up.
+    many_samples: int = 512  # Fewer samples leave few terms, and little for a program to add up.
     one_warp_min: int = 128  # A set of this size is best left to one warp, which needs no barriers.
     one_warp_max_backward: int = 512
     two_warps_max_backward: int = KIB
@@ -70,7 +70,7 @@ class Tuning:
     # Odd and short spans, in channels first
     window: int = 64  # A shorter span is mostly ends.
     window_pooled: int = 128
-    half_vectors_span: int = KIB  # Below this, 8-byte accesses beat a window and its slow ends.
+    half_vectors_span: int = 2 * KIB  # Below this, 8-byte accesses beat a window's slow ends.
     # BatchNorm's planes below these sizes waste most of a tile, so they are reduced as columns.
     short_plane: int = 64
     short_odd_plane: int = KIB
@@ -118,13 +118,17 @@ class Tuning:
     lone_job: int = 40 * KIB  # Up to this, a cluster's barrier costs more than it saves.
     cluster_job: int = 24 * KIB  # More programs cost little, unless there are some to spare.
     spare_first_per_sm: int = 4
+    spare_blocks: int = 256  # A sample with this many blocks fills the GPU by itself.
     wide_cluster_cost: float = 1.5  # A wide cluster waits for a place as if its jobs were larger.
     wide_in_registers: int = 12  # Jobs of one tile take no shared memory, so more find a place.
     wide_group: int = 16  # channels. Backward keeps sums for each, which compete with the tile.
     shorter_spans: float = 0.85  # They must shrink a job to this, because they read more slowly.
+    team_job: int = (
+        96 * KIB
+    )  # Each program adds to the wait at a team's barrier, so jobs are large.
 
     # The same, in channels last
-    narrow_blocks: int = 4 * MIB  # A smaller tensor whose channels are sets gets narrower blocks.
+    narrow_blocks: int = 6 * MIB  # A smaller tensor whose channels are sets gets narrower blocks.
     fill_share: float = 0.8  # of the multiprocessors. Clusters cannot reach them all.
     min_job_any_batch: int = 24 * KIB
     # Short rows that end inside a sector make few blocks, which share sectors. Joined rows do not.
@@ -154,5 +158,5 @@ class Tuning:
 HOPPER = Tuning(registers_backward=4 * KIB)
 # This serves every chip without clusters. It was timed on Hopper with its clusters unused.
 WITHOUT_CLUSTERS = Tuning(
-    registers=8 * KIB, narrow_steps=24, single_last=64 * KIB, min_line_channels=8
+    team_job=0, registers=8 * KIB, narrow_steps=24, single_last=64 * KIB, min_line_channels=8
 )

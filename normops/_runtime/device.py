@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -37,8 +38,8 @@ def hardware_of(device: torch.device) -> Hardware:
     card, nvidia = torch.cuda.get_device_properties(device), is_nvidia(device)
     hardware = Hardware(
         card.multi_processor_count, card.L2_cache_size, nvidia, card.warp_size,
-        pdl=nvidia and card.major >= 9,
-    )  # fmt: skip
+        pdl=nvidia and card.major >= 9, card="-".join(re.findall(r"[a-z\d]+", card.name.lower())),
+    ).with_clusters(1)  # fmt: skip
     if not launches_directly(device) or card.major < 8:  # Older chips cannot copy asynchronously.
         return hardware
     attribute = functools.partial(driver.device_attribute, index=device.index)

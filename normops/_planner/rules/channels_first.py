@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..choice import Choice
 from ..limits import MAX_STEPS, MAX_WIDTH, SET_PER_STEP, most_programs
-from ..tiling import Tiling, is_ragged, power_of_two
+from ..tiling import Tiling, ceil_div, is_ragged, power_of_two
 from ..tuning import VECTOR_BYTES, Tile
 from .channels_last import ChannelsLast
 from .common import HALF_VECTOR, Rules
@@ -68,6 +68,8 @@ class ChannelsFirst(Rules):
             return self.resident(tile, 1)
         small_jobs = p.known_samples * whole.blocks * held // t.small_job
         spare = p.batch_is_known and small_jobs >= t.spare_first_per_sm * self.sms
+        # A window's registers leave room for few programs, which must then hold more.
+        spare = spare or (is_ragged(p, whole.vector) and whole.blocks >= t.spare_blocks)
 
         def fits(tiling: Tiling) -> bool:
             # Two jobs must fit a multiprocessor, so that one loads while the other stores.
@@ -141,6 +143,18 @@ class ChannelsFirst(Rules):
         warps = 8 if few and work > t.registers_pooled else 4
         return Tile(warps, 4 if spans * length * p.itemsize > short.bytes else 2)
 
+    def _team(self, tile: Tile) -> Choice | None:
+        """A team's barrier is slow. It pays only if another set loads in the meantime."""
+        p, t = self.problem, self.tuning
+        if p.backward or p.rows > 1 or p.residual or not self.room(self.fit(tile, self.sms)):
+            return None
+        fewest = ceil_div(p.set_bytes, t.team_job) if t.team_job else self.sms + 1
+        for programs in range(fewest, min(2 * fewest, self.sms) + 1):
+            tiling = self.fit(tile, programs)
+            if self.held(tiling) <= min(t.team_job, self.room(tiling) // 2):
+                return replace(self.resident(tile, programs), schedule="team")
+        return None
+
     # Sets that are read twice
 
     def _read_twice(self, tile: Tile) -> Choice:
@@ -149,8 +163,12 @@ class ChannelsFirst(Rules):
             tile = replace(tile, max_span=t.short_span)
         steps = min(max(2, p.set_bytes // SET_PER_STEP), MAX_STEPS)
         exceeds_l2 = p.known_bytes >= t.cached_share * l2 > 0
+        if exceeds_l2 and (team := self._team(tile)):
+            return team
         if self.hardware.nvidia and exceeds_l2 and p.set_bytes <= l2 / t.pipelined_sets:
             lag = l2 // (t.lag_shares * (2 if p.backward else 1))  # Backward reads two tensors.
+            if p.pooled and not p.backward:
+                tile = replace(tile, vectors=2 * tile.vectors)
             return Choice("pipelined", tile, 2 if p.pooled else steps, lag_bytes=lag)
         # A wider group's backward has a `batch_sum`, which can join apply only after a merge.
         if p.set_bytes > t.two_stage_first or (p.backward and p.width > 1):

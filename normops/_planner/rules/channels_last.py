@@ -73,7 +73,7 @@ class ChannelsLast(Rules):
             return None if p.residual or not self.room(whole) else self._lone_group(tile, whole)
 
         largest, most = self.room(whole), self.hardware.cluster
-        if p.residual or not largest:  # Each step then waits for a load.
+        if p.residual or p.masked or not largest:  # Each step then waits for a load.
             largest, most = t.small_job, min(most, t.half_gpc)
         elif p.fused and p.backward:  # Its arithmetic needs more warps at work.
             largest = t.medium_job
@@ -97,7 +97,9 @@ class ChannelsLast(Rules):
         p, t = self.problem, self.tuning
         tile, group = replace(t.streaming, line=t.min_line), p.width * p.itemsize
         if p.width == 1 and p.known_bytes <= t.narrow_blocks and not p.residual:
-            tile = replace(tile, vectors=2, line=t.min_line_channels * p.itemsize)
+            # A known batch shows that the tensor is small, and that it needs the programs.
+            line = SECTOR if p.batch_is_known else t.min_line_channels * p.itemsize
+            tile = replace(tile, vectors=2, line=line)
             halves = p.batch_is_known and p.known_bytes <= t.tiny
         elif group % VECTOR_BYTES:  # Whole vectors can need too many groups in one tile.
             halves = math.lcm(group, VECTOR_BYTES) > t.streaming.line
