@@ -163,10 +163,8 @@ def reduce(params, tiles, ptr, size, job, scalars, cfg: tl.constexpr):
             mean_lo = mean_error(third, params.mean, params.rstd, ptr, size, cfg)
             dweight -= per_channel(mean_lo, size, cfg) * sum_dz
         dweight *= forward.magnitude(params.channel_rstd, cfg)
-        if ptr.dprelu is None:
-            terms = sum_dz, dweight
-        else:
-            terms = sum_dz, dweight, tl.sum(tl.sum(sums[2], 2), 0)
+        dprelu = tl.sum(tl.sum(sums[2], 2), 0)
+        terms = (sum_dz, dweight) if ptr.dprelu is None else (sum_dz, dweight, dprelu)
         if cfg.tile.spans_batch:
             share_terms(terms, 0, cfg)
         else:

@@ -235,7 +235,7 @@ def _clear(norm: str, math: MathConfig, counters: int) -> Launch:
     config = Config(
         MathConfig(math.backward, False), TileConfig(span=CLEARED), LaunchConfig(norm, "clear", 4)
     )
-    return Launch(config, ceil_div(counters, CLEARED), Sizes(*[1] * 6, tiles=counters))
+    return Launch(config, ceil_div(counters, CLEARED), Sizes(1, 1, 1, 1, 1, 1, tiles=counters))
 
 
 def _batch_sum(tuning: Tuning, norm: str, math: MathConfig, sizes: Sizes) -> Launch:

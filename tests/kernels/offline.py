@@ -33,6 +33,7 @@ CASES = [
     Case("short and ragged", "group", (64, 2048, 7, 7), torch.bfloat16, 32),
     Case("shared", "group", (2, 320, 64, 64), torch.float32, 32),
     Case("long", "group", (1, 128, 1024, 1024), torch.bfloat16, 32),
+    Case("too long for a team", "group", (1, 32, 128, 128, 128), torch.float16, 8),
     Case("columns", "batch", (256, 512, 7, 7), torch.float32),
     Case("channels last", "batch", (32, 64, 56, 56), torch.float64, layout="last"),
     Case("shared last", "group", (4, 512, 64, 64), torch.bfloat16, 32, layout="last"),
@@ -164,6 +165,12 @@ def check_ordering(config, ptx):
             r"bar(rier)?\.sync",
             r"ld\.global\.cg",
         ],
+        "team": [
+            r"st\.global",
+            r"bar(rier)?\.sync",
+            r"(atom|red)\S*\.release",
+            r"(atom|ld)\S*\.acquire",
+        ],
         "cluster": [
             r"st\.shared\.v4\.f32",
             r"fence\.release",
@@ -191,7 +198,7 @@ def check_top(ptx, shared):
         assert not re.search(rf"^\s+\w\S*\s+{top},", ptx, re.MULTILINE), top
 
 
-def check_accesses(config, kernel, itemsize):
+def check_accesses(config, kernel, itemsize, masked):
     """Tiles move 16 bytes at a time, or 8 where the plan says so, and never between threads."""
     tile, wide = config.tile, r"ld\.global\S*\.v(4\.b32|2\.b64)|cp\.async\.cg"
     if tile.channel_rows or tile.vector * itemsize == 8:
@@ -199,6 +206,9 @@ def check_accesses(config, kernel, itemsize):
     assert re.search(wide, kernel.asm["ptx"]), f"narrow: {config}"
     across = tile.samples * tile.groups if config.launch.stage == "short_sets" else tile.channels
     ttgir = kernel.asm["ttgir"]
+    if masked:  # Its conversions only respell a layout, and a real one would need the memory.
+        assert kernel.metadata.shared < tile.rows * across * tile.span, config
+        return
     if tile.channel_rows and tile.resident:  # its result goes between two spellings of one layout
         ttgir = re.sub(r"convert_layout .* #linear\d*> -> \S+ #blocked\d*>", "", ttgir)
     for shape in re.findall(r"convert_layout %\S+ : tensor<([\dx]+)x\D", ttgir):
@@ -222,8 +232,8 @@ def main(name, *files):
             in launcher.cluster_probe.warmup(grid=(1,), enable_fp_fusion=True).asm["ptx"]
         )
     cases = [(case, "silu") for case in read(map(Path, files)) or CASES]
-    cases += [(CASES[number], "mask") for number in (3, 10)]
-    for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask"), (CASES[9], "total")]:
+    cases += [(CASES[number], "mask") for number in (3, 11)]
+    for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask"), (CASES[10], "total")]:
         for launch, kernel, types in [
             *kernels(case, False, hardware, form),
             *kernels(case, True, hardware, form),
@@ -241,7 +251,7 @@ def main(name, *files):
                 check_ordering(config, kernel.asm["ptx"])
                 check_top(kernel.asm["ptx"], launch.shared)
                 if not files and stage not in ("clear", "merge", "batch_sum"):
-                    check_accesses(config, kernel, case.dtype.itemsize)
+                    check_accesses(config, kernel, case.dtype.itemsize, form == "mask")
 
 
 if __name__ == "__main__":

@@ -18,5 +18,5 @@ def test_every_stage_compiles(chip, tmp_path):
     )
     portable = {"single", "short_sets", "reduce", "merge", "apply", "batch_sum", "gather"}
     assert set(stages.split()) == portable | (
-        {"cluster", "pipelined"} if chip == "sm_90" else set()
+        {"cluster", "team", "clear", "pipelined"} if chip == "sm_90" else set()
     )

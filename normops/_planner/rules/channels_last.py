@@ -15,8 +15,8 @@ class ChannelsLast(Rules):
         p, t = self.problem, self.tuning
         joins = rows_to_join(p, t.streaming.line) > 1
         if p.given and not p.reduces:  # It is the last of three stages.
-            whole = self.three_stage(columns=p.uneven or joins)
-            return Choice("elementwise", whole.apply_tile or whole.tile, columns=whole.columns)
+            three = self.three_stage(columns=p.uneven or joins)
+            return Choice("elementwise", three.apply_tile or three.tile, columns=three.columns)
         if not p.reduces:
             return Choice("elementwise", t.streaming if joins else t.elementwise, columns=joins)
         if p.width * p.itemsize <= MAX_GROUP_ROW and (whole := self._shared() or self._single()):
@@ -43,6 +43,8 @@ class ChannelsLast(Rules):
         p, t = self.problem, self.tuning
         tiles = ceil_div(p.known_bytes, t.streaming.bytes)
         jobs = self.sms * (t.jobs_per_sm_pooled if p.pooled and not p.backward else t.jobs_per_sm)
+        if p.backward and p.transposed:  # Each step waits at the transposition's barriers.
+            jobs *= t.jobs_per_sm
         if p.batch_is_known:
             fewest = min(max(ceil_div(tiles, self.sms), 2), t.min_steps)
         else:  # A group's sums cost less than those of its channels would.
@@ -53,7 +55,7 @@ class ChannelsLast(Rules):
         tile, apply = t.streaming, t.streaming if p.transposed else t.long_rows
         if columns:  # Each channel looks its group up, so a thread should have few channels.
             apply = replace(tile, access=HALF_VECTOR)
-            tile = apply if p.backward else tile
+            tile = apply if p.backward and not p.transposed else tile
         return Choice("three_stage", tile, steps, apply, prefetch=t.prefetch, columns=columns)
 
     # Sets that stay in shared memory
