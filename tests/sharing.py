@@ -108,7 +108,8 @@ def sync_batch_norm(rank, sizes, way):
         ours = normops.fuse(model)
     with enabled(), normops.explain() as report:
         (y := ours(own)).backward(dy.split(sizes)[rank])
-    torch.testing.assert_close([y, own.grad], [t.split(sizes)[rank] for t in (expected, x.grad)])
+    dx = own if own.grad is None else own.grad  # Stock gives an empty input no gradient.
+    torch.testing.assert_close([y, dx], [t.split(sizes)[rank] for t in (expected, x.grad)])
     torch.testing.assert_close(model.state_dict(), joined.state_dict())
     for mine, whole in zip(model.parameters(), joined.parameters(), strict=True):
         dist.all_reduce(total := torch.zeros_like(mine) if mine.grad is None else mine.grad)

@@ -135,19 +135,19 @@ def _with_options(keep_layout: bool, autocast: bool) -> Override:
     )
 
 
+def _is_copied(x: Signature) -> bool:
+    return len(x.shape) > 2 and layout.is_channels_last(x) and kept(x) != stock_strides(x)
+
+
 def _transposing(input: Signature, *others: Any) -> Spec:
     """Take the calls that stock would first copy to channels first, and leave it all others."""
-    if not layout.is_channels_last(input) or stock_strides(input) == kept(input):
+    if not _is_copied(input):
         raise Declined("")
     return group_norm(input, *others, keep_layout=False, autocast=False)
 
 
 def _watch_copies(input: Signature, *_: Any) -> Spec:
-    if (
-        len(input.shape) > 2
-        and layout.is_channels_last(input)
-        and kept(input) != stock_strides(input)
-    ):
+    if _is_copied(input):
         raise Declined("copied to channels first, as stock does", "keep_layout")
     raise Declined("")
 

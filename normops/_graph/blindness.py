@@ -20,7 +20,7 @@ POINTWISE = "add", "sub", "mul", "div", "neg", "sigmoid", "tanh", "exp"
 # On batched input, their values and gradients do not depend on their inputs' strides.
 # `tests/test_layouts.py` holds each of them to that.
 LAYOUT_BLIND = {
-    *STREAM, *CONVOLUTIONS, *patterns.NORMS, *patterns.ADDS, *patterns.MULTIPLIES, *POINTWISE,
+    *STREAM, *CONVOLUTIONS, *patterns.STOCK_NORMS, *patterns.ADDS, *patterns.MULTIPLIES, *POINTWISE,
     *(getattr(torch, name) for name in POINTWISE), operator.sub, operator.truediv, operator.neg,
     torch.mean, "mean", F.interpolate, F.pad, F.prelu,
 }  # fmt: skip

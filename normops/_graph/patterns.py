@@ -136,15 +136,15 @@ def _as_builtin(read: Callable[..., Match]) -> Callable[..., Match]:
     return reordered
 
 
-NORMS: Table = {
+STOCK_NORMS: Table = {
     F.group_norm: _group_norm,
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
     torch.group_norm: _group_norm,
     torch.batch_norm: _as_builtin(_batch_norm),
     torch.instance_norm: _as_builtin(_instance_norm),
-    schemas.shared_norm.op: _sync_batch_norm,
 }
+NORMS: Table = STOCK_NORMS | {schemas.shared_norm.op: _sync_batch_norm}
 
 
 def _activation(name: str) -> Callable[..., Any]:
@@ -207,9 +207,9 @@ POOLS = {  # Each has the rank of its batched input.
 }
 # Each returns one tensor, and cannot fail once it has taken fake tensors, unless memory runs out.
 INFALLIBLE = {
-    *NORMS, *FUSED_ACTIVATIONS, *ADDS, *MULTIPLIES, *PRELUS, *CONVOLUTIONS, *DROPOUTS, *MEANS,
+    *STOCK_NORMS, *FUSED_ACTIVATIONS, *ADDS, *MULTIPLIES, *PRELUS, *CONVOLUTIONS, *DROPOUTS, *MEANS,
     *POOLS, F.interpolate, F.linear, F.pad, torch.cat, "contiguous", "to", "reshape", "view",
-} - {schemas.shared_norm.op}  # fmt: skip
+}  # fmt: skip
 
 
 def read(table: Table, node: Node) -> Any:

@@ -169,5 +169,7 @@ class Config:
 
 def kernel_name(config: Any) -> str:
     """The config may also be the gather kernel's."""
+    if config.launch.stage == "clear":
+        return "normops_clear"
     direction = "bwd" if isinstance(config, Config) and config.math.backward else "fwd"
     return f"normops_{config.launch.norm}_{direction}_{config.launch.stage}"

@@ -127,7 +127,7 @@ def launches_for(
     blocks, jobs = problem.samples * tiling.blocks, problem.samples * tiling.jobs
     counters = {"pipelined": 1 + blocks, "team": 1 + 2 * blocks + jobs}.get(choice.schedule, 0)
     if counters:
-        launches.insert(0, _clear(norm, math, counters))
+        launches.insert(0, _clear(counters))
     return Launches(_finished(launches, hardware), scratch, counters)
 
 
@@ -231,9 +231,10 @@ def _merge(tuning: Tuning, norm: str, math: MathConfig, tiled: Launch) -> Launch
     return Launch(config, sizes.samples * sizes.groups, sizes)
 
 
-def _clear(norm: str, math: MathConfig, counters: int) -> Launch:
+def _clear(counters: int) -> Launch:
+    """One kernel serves every norm, in both directions."""
     config = Config(
-        MathConfig(math.backward, False), TileConfig(span=CLEARED), LaunchConfig(norm, "clear", 4)
+        MathConfig(False, False), TileConfig(span=CLEARED), LaunchConfig("", "clear", 4)
     )
     return Launch(config, ceil_div(counters, CLEARED), Sizes(1, 1, 1, 1, 1, 1, tiles=counters))
 

@@ -25,7 +25,9 @@ class Illegal(ValueError):
 
 def can_hold(problem: Problem, hardware: Hardware) -> bool:
     """Only our own launch has shared memory of our own. The values there have at most 32 bits."""
-    return hardware.shared_bytes > 0 and problem.applies and problem.itemsize <= 4
+    return (
+        hardware.nvidia and hardware.shared_bytes > 0 and problem.applies and problem.itemsize <= 4
+    )
 
 
 def can_share(problem: Problem, hardware: Hardware) -> bool:

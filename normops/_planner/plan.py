@@ -14,6 +14,8 @@ from .schedule import schedule
 from .spec import ABSENT, ITEMSIZE, Derivative, Signature, Spec, Strides, accumulation_type
 
 RUNNING = ("running_mean", "running_var")
+# Smaller samples are copied and not transposed, because they may need `short_sets`.
+MIN_ROWS, MIN_SAMPLE = 8, 512
 
 
 class Allocation(NamedTuple):
@@ -206,7 +208,8 @@ def transposed_in(spec: Spec) -> tuple[str, ...]:
     is_mixed = 0 < len(first) < len(full) and all(layout.is_contiguous(full[n]) for n in first)
     is_plain = full.keys() <= {"x", "dy", "out", "x_copy"} and not given.keys() & {"mask", "signs"}
     is_plain = is_plain and not (norm.pooled or norm.per_position)
-    return first if is_mixed and is_plain and math.prod(shape[1:]) < 2**31 else ()
+    fits = math.prod(shape[2:]) >= MIN_ROWS and MIN_SAMPLE <= math.prod(shape[1:]) < 2**31
+    return first if is_mixed and is_plain and fits else ()
 
 
 def _memory_order(spec: Spec) -> Order:

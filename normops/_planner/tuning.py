@@ -44,7 +44,7 @@ class Tuning:
     # Very many short sets
     small_sample: int = 512  # With a program for each, starting them takes longer than their work.
     few_positions: int = 2  # Such a channel's terms would be as large as its values.
-    many_samples: int = 512  # Fewer samples leave few terms, and little for a program to add up.
+    many_samples: int = 256  # Fewer samples leave few terms, and little for a program to add up.
     one_warp_min: int = 128  # A set of this size is best left to one warp, which needs no barriers.
     one_warp_max_backward: int = 512
     two_warps_max_backward: int = KIB

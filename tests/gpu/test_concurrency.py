@@ -22,6 +22,7 @@ CHOICES = {
 }
 if hardware().cluster >= 8:
     CHOICES["cluster"] = Choice("cluster", Tile(4, 2, 32), prefetch=2, cluster=8, resident=True)
+CHOICES["team"] = Choice("team", Tile(4, 2, 32), prefetch=2, cluster=16, resident=True)
 each_schedule = pytest.mark.parametrize("schedule", sorted(CHOICES))
 
 
@@ -104,11 +105,25 @@ def test_beside_a_kernel_that_fills_the_card(schedule):
     assert usage()["group"] == (516, 516, {})
 
 
+def test_a_team_that_cannot_run_at_once_keeps_its_bits():
+    """Eight multiprocessors have room for 24 of these 64 programs."""
+    x = randn(1, 4, 1024, 1024, dtype=torch.bfloat16)
+    green = torch.cuda.GreenContext.create(num_sms=8, device_id=0)
+    with enabled(), forced(Choice("team", Tile(4, 4), prefetch=6, cluster=64, resident=True)):
+        expected = torch.group_norm(x, 2)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(green.Stream()):
+            y = torch.group_norm(x, 2)
+            torch.cuda.current_stream().synchronize()
+    assert torch.equal(y, expected)
+    assert usage() == {"group": (2, 0, {})}
+
+
 @pytest.mark.parametrize("op", OPS)
 @each_schedule
 def test_first_call_inside_graph_capture(op, schedule):
     tracked = {} if op == "group" else {"track_running_stats": True}
-    dtype = torch.float32 if schedule == "cluster" else torch.float64  # Its partials are fp32.
+    dtype = torch.float32 if schedule in ("cluster", "team") else torch.float64  # It is resident.
     ours, stock = (layer(op, 6, dtype, affine=False, **tracked) for _ in range(2))
     x, graph = randn(3, 6, 137, 141, dtype=dtype), torch.cuda.CUDAGraph()
     with enabled(), forced(CHOICES[schedule]), torch.cuda.graph(graph):

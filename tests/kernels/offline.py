@@ -241,7 +241,7 @@ def main(name, *files):
             config = launch.config
             stage, direction = config.launch.stage, "bwd" if config.math.backward else "fwd"
             print(stage)
-            assert kernel.name == f"normops_{case.norm.name}_{direction}_{stage}"
+            assert kernel.name in (f"normops_{case.norm.name}_{direction}_{stage}", "normops_clear")
             assert launcher.shared_bytes(kernel, launch) < hardware.shared_bytes, config
             threads = kernel.metadata.num_warps * hardware.lanes
             assert threads <= 512, config

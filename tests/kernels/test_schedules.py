@@ -2,17 +2,34 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import normops
+from normops import _compat
 from normops._activations import ACTIVATIONS
 from normops._planner.choice import Choice
 from normops._planner.limits import Illegal
+from normops._planner.plan import plan, transposed_in
 from normops._planner.tuning import Tile
+from normops._runtime import executor
 from tools.trial import Trial, assert_accurate
 
-from ..common import DEVICE, OPS, SCHEDULES, crossed, groups_for, hardware, on_schedules, shared_by
+from ..common import (
+    DEVICE,
+    OPS,
+    SCHEDULES,
+    crossed,
+    enabled,
+    groups_for,
+    hardware,
+    on_schedules,
+    randn,
+    shared_by,
+)
 
 F16, BF16, F64 = torch.float16, torch.bfloat16, torch.float64
 LAYOUTS = "first", "last"
@@ -51,10 +68,29 @@ TRANSPOSED = {
 @on_schedules(TRANSPOSED)
 def test_mixed_layouts_are_transposed_without_a_copy(trial):
     plans = trial.plans(DEVICE, hardware())
-    assert not any(plan.relayout or plan.copies_out for plan in plans)
-    assert all(len(plan.copies_in) == len(plan.last_copies) for plan in plans)
-    assert any(launch.config.tile.transposed for plan in plans for launch in plan.launches)
+    assert not any(each.relayout or each.copies_out for each in plans)
+    assert all(len(each.copies_in) == len(each.last_copies) for each in plans)
+    assert any(launch.config.tile.transposed for each in plans for launch in each.launches)
     trial.check(DEVICE)
+
+
+@pytest.mark.parametrize(
+    "norm", [F.instance_norm, *[lambda x: F.group_norm(x, 2)] * _compat.GROUP_NORM_COPIES]
+)
+def test_x_may_change_where_stock_saves_a_copy(norm):
+    """Apply stores that copy, and only for a call that has a backward."""
+    leaf, results = randn(2, 160, 4, dtype=F64, grad=True), []
+    for scope in normops.disabled, enabled:
+        with scope():
+            y = norm(x := leaf.clone().mT)
+            x.zero_()
+            (first,) = torch.autograd.grad(y.sin().sum(), leaf, create_graph=True)
+            results.append((y, y.stride(), first, torch.autograd.grad(first.square().sum(), leaf)))
+    torch.testing.assert_close(*results)
+    with enabled(), torch.no_grad(), mock.patch.object(executor, "plan", wraps=plan) as planner:
+        torch.testing.assert_close(norm(leaf.mT), results[0][0])
+    (spec,) = (call.args[0] for call in planner.mock_calls)
+    assert transposed_in(spec) == ("out",)
 
 
 def per_sample(layout):

@@ -243,7 +243,7 @@ def test_resident_tiles_fit_their_shared_memory(problem, hardware):
         assert shared == tile.partial_bytes + values * problem.itemsize
         shown = tile.groups * (config.launch.stage == "cluster") + tile.channels * tile.spans_batch
         assert tile.partial_bytes >= 16 * shown
-        assert not shared or (hardware.cluster > 1 and shared <= hardware.shared_bytes - 2**13)
+        assert not shared or (hardware.nvidia and shared <= hardware.shared_bytes - 2**13)
         assert shared % 16 == 0
 
 

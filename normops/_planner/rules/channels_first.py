@@ -16,7 +16,8 @@ class ChannelsFirst(Rules):
     def choose(self) -> Choice:
         p, t = self.problem, self.tuning
         span = p.span * p.itemsize
-        halves = span % VECTOR_BYTES == HALF_VECTOR and span < t.half_vectors_span
+        longest = t.half_vectors_span // (2 if p.backward else 1)  # Backward reads two tensors.
+        halves = span % VECTOR_BYTES == HALF_VECTOR and span < longest
         odd = span % VECTOR_BYTES != 0 and not halves  # The spans end in the middle of an access.
         window = NO_WINDOW if halves else t.window_pooled if p.pooled else t.window
         tile = replace(t.streaming, window=window)
@@ -62,7 +63,9 @@ class ChannelsFirst(Rules):
         # A small group's padding and dy can crowd the registers. But windows and short spans are
         # slow to copy to shared memory.
         slow = is_ragged(p, whole.vector) or whole.span * p.itemsize < t.min_line
-        if p.set_bytes <= t.registers and (slow or p.width == 1 or held <= t.registers):
+        # Half vectors need twice the addresses.
+        crowded = held * VECTOR_BYTES > t.registers * max(whole.vector * p.itemsize, HALF_VECTOR)
+        if p.set_bytes <= t.registers and (slow or p.width == 1 or not crowded):
             return None
         if held <= t.lone_job:
             return self.resident(tile, 1)
@@ -146,7 +149,7 @@ class ChannelsFirst(Rules):
     def _team(self, tile: Tile) -> Choice | None:
         """A team's barrier is slow. It pays only if another set loads in the meantime."""
         p, t = self.problem, self.tuning
-        if p.backward or p.rows > 1 or p.residual or not self.room(self.fit(tile, self.sms)):
+        if p.backward or p.rows > 1 or p.residual or p.span * p.itemsize % VECTOR_BYTES:
             return None
         fewest = ceil_div(p.set_bytes, t.team_job) if t.team_job else self.sms + 1
         for programs in range(fewest, min(2 * fewest, self.sms) + 1):
