@@ -135,6 +135,7 @@ class TileConfig:
     transposed: tuple[str, ...] = ()
     row_vector: int = 1
     rows_inner: bool = False  # x is one of them, so a thread's values are adjacent rows.
+    mask_steps: int = 0  # A resident job loads the mask of this many steps at once.
     spans_batch: bool = False  # A cluster has a block of every sample, and adds up their terms.
     partial_bytes: int = 0  # A cluster shows its partials and terms in this much shared memory.
     sum_rows: int = 0  # the tile of `batch_sum`; 0 where this launch has none

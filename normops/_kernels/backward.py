@@ -17,7 +17,7 @@ import triton.language as tl
 from . import forward, moments
 from .epilogue import epilogue_gradient, with_scale
 from .loops import apply_loop, reduce_loop
-from .masks import count_valid, only_valid
+from .masks import count_valid, only_valid, without_padding
 from .numeric import add_compensated, load_vector, store_vector, upcast, upcast_tile
 from .scratch import load_partials, store_row_terms, store_terms
 from .shared import share_terms
@@ -85,21 +85,23 @@ def recompute(tile_params, tiles, STORES: tl.constexpr, ptr, size, job, step, cf
 
     With STORES, also store the gradients of the residual and the scale.
     """
+    x, dy, saved = tiles.x, tiles.dy, tiles.residual
+    if STORES:  # Otherwise only dx comes of them. With these at zero, dz is zero too.
+        x, dy = only_valid(x, tiles, ptr, cfg), only_valid(dy, tiles, ptr, cfg)
+        saved = saved if ptr.residual is None else only_valid(saved, tiles, ptr, cfg)
     mean, params = tile_params
     scale, bias = select_affine(params.affine, params.next_affine, ptr, size, job, step, cfg)
     if cfg.math.correct_mean:  # It is summed by itself, so lanes not loaded must stay zero.
-        x, rest = shift_tile(tiles.x, params.shift, mean, ptr, size, job, step, cfg)
+        x, rest = shift_tile(x, params.shift, mean, ptr, size, job, step, cfg)
         centred = centre_tile(x, rest, size, job, step, cfg)
     else:
-        centred = deviations(tiles.x, mean, params.shift, ptr, size, job, step, cfg)
-    dz, third, unscaled = upcast_tile(tiles.dy, cfg), centred, centred * scale + bias
+        centred = deviations(x, mean, params.shift, ptr, size, job, step, cfg)
+    dz, third, unscaled = upcast_tile(dy, cfg), centred, centred * scale + bias
     if cfg.math.activation is not None and not cfg.math.reuse_dz:
         dy, z = dz, with_scale(unscaled, tiles.scale, ptr, cfg)
-        dz, z = epilogue_gradient(dy, z, tiles.residual, params.negative_slope, ptr, cfg)
+        dz, z = epilogue_gradient(dy, z, saved, params.negative_slope, ptr, cfg)
         if ptr.dprelu is not None:
             third = zero_edges(tl.where(z > 0, 0.0, dy * z), size, job, step, cfg)
-    if STORES:  # Otherwise only dx comes of them.
-        centred, dz = only_valid(centred, tiles, ptr, cfg), only_valid(dz, tiles, ptr, cfg)
     if STORES and cfg.math.dresidual:
         store_tile(ptr.dresidual, dz, size, job, step, cfg)
     if STORES and ptr.dscale is not None:
@@ -113,7 +115,7 @@ def accumulate(sums, tile_params, tiles, ptr, size, job, step, cfg: tl.constexpr
     if cfg.math.source != "input" and ptr.out is not None:
         # Statistics from elsewhere make dx independent of the sums, so one pass does it all.
         store_in_layout(
-            "out", ptr.out, only_valid(dz * scale, tiles, ptr, cfg), size, job, step, cfg
+            "out", ptr.out, without_padding(dz * scale, tiles, ptr, cfg), size, job, step, cfg
         )
     if ptr.mask is None:
         centred = zero_edges(centred, size, job, step, cfg)
@@ -283,7 +285,7 @@ def store_dx(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     dx = dz * scale if ptr.dy is not None else tl.zeros_like(centred)
     if not FROZEN:
         dx -= centred * slope + offset
-    dx = only_valid(zero_if_lone(dx, cfg), tiles, ptr, cfg)
+    dx = without_padding(zero_if_lone(dx, cfg), tiles, ptr, cfg)
     store_in_layout("out", ptr.out, dx, size, job, step, cfg)
 
 

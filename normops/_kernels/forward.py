@@ -12,9 +12,10 @@ import triton.language as tl
 
 from .epilogue import epilogue, total_of, with_scale
 from .loops import apply_loop, reduce_loop
-from .masks import count_valid, only_valid
+from .masks import count_valid, only_valid, select_valid, without_padding
 from .moments import load_moments, store_moments
 from .numeric import (
+    downcast,
     load_running,
     load_vector,
     prevent_fma,
@@ -29,9 +30,9 @@ from .sums import (
     as_tile_operand,
     broadcast_to_tile,
     count_within,
-    minus_by_thread,
     per_channel,
     set_size,
+    spread_by_thread,
     sum_by_set,
     sum_by_thread,
     sum_pair_by_set,
@@ -159,10 +160,14 @@ def accumulate(sums, given, tiles, ptr, size, job, step, cfg: tl.constexpr):
 def accumulate_valid(sums, params, tiles, ptr, size, job, step, cfg: tl.constexpr):
     """Any tile may be all padding. So each thread has pivots of its own, from its first values."""
     count, pivot, linear, square = sums
-    x, more = upcast_tile(tiles.x, cfg), sum_by_thread(count_valid(tiles.valid, cfg), cfg)
-    mean = sum_by_thread(only_valid(x, tiles, ptr, cfg), cfg) / tl.maximum(more, 1.0)
-    pivot = tl.where(count > 0, pivot, prevent_fma(mean))
-    deviation = only_valid(minus_by_thread(x, pivot, cfg), tiles, ptr, cfg)
+    more = sum_by_thread(count_valid(tiles.valid, cfg), cfg)
+    total = sum_by_thread(upcast_tile(only_valid(tiles.x, tiles, ptr, cfg), cfg), cfg)
+    # A pivot is a value of x's type, so that it can stand in for the padding.
+    mean = downcast(prevent_fma(total / tl.maximum(more, 1.0)), ptr.x)
+    pivot = tl.where(count > 0, pivot, upcast(mean, cfg))
+    pivots = spread_by_thread(pivot, tiles.x, cfg)
+    x = select_valid(tiles.x, downcast(pivots, ptr.x), tiles.valid, cfg)
+    deviation = upcast_tile(x, cfg) - pivots
     linear += sum_by_thread(deviation, cfg)
     return count + more, pivot, linear, square + sum_by_thread(deviation * deviation, cfg)
 
@@ -350,7 +355,7 @@ def normalize(given, tiles, ptr, size, job, step, cfg: tl.constexpr):
     origin, mask, lane = tile_position(size, job, step, cfg)
     mask &= between(lane, job.begin, job.end, cfg)
     y = epilogue(z, tiles.residual, params.negative_slope, ptr, origin, job.offsets, mask, cfg)
-    store_in_layout("out", ptr.out, only_valid(y, tiles, ptr, cfg), size, job, step, cfg)
+    store_in_layout("out", ptr.out, without_padding(y, tiles, ptr, cfg), size, job, step, cfg)
     if ptr.x_copy is not None:
         store_in_layout("x_copy", ptr.x_copy, tiles.x, size, job, step, cfg)
 

@@ -40,14 +40,15 @@ def by_thread(tile, cfg: tl.constexpr):
 
 
 @triton.jit
-def minus_by_thread(tile, values, cfg: tl.constexpr):
-    """Subtract from a tile what has the shape of its `thread_sum`."""
-    return (by_thread(tile, cfg) - values[None, :, :, None, :, None]).reshape(tile.shape)
+def spread_by_thread(values, tile, cfg: tl.constexpr):
+    """Give each place of a tile its entry of `values`, which have the shape of a `thread_sum`."""
+    spread, _ = tl.broadcast(values[None, :, :, None, :, None], by_thread(tile, cfg))
+    return spread.reshape(tile.shape)
 
 
 @triton.jit
 def sum_by_thread(tile, cfg: tl.constexpr):
-    """This is `thread_sum` in the layout that `minus_by_thread` needs."""
+    """This is `thread_sum` in the layout that `spread_by_thread` needs."""
     return tl.sum(tl.sum(tl.sum(by_thread(tile, cfg), 5), 3), 0)
 
 

@@ -12,6 +12,7 @@ from .tiling import Tiling, ceil_div, is_ragged, power_of_two, straddles
 from .tuning import VECTOR_BYTES, WARP, Tuning
 
 SECTOR_CHANNELS = 8  # A 32-byte sector, the least that memory delivers, has this many fp32 terms.
+MASK_STEPS = 8  # More steps of a mask at once would not fit the registers.
 CLEARED = 1024  # counters for each program
 PARTIAL_BYTES, BANKS_BYTES = 16, 128  # The tiles below the partials start at the first bank.
 
@@ -186,6 +187,8 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
     inner = problem.channels_last or (problem.rows > 1 and stage in ("reduce", "apply"))
     row_loops = tiling.steps > 1 and problem.rows > 1
     span_loops = tiling.steps > 1 and problem.span > 1
+    ragged = is_ragged(problem, tiling.vector)
+    keeps_mask = problem.masked and schedule.choice.resident
     lane_rows, row_vector = min(max(covered // contiguous, 1), tiling.rows), 1
     if problem.transposed:
         row_vector = gcd(problem.rows, tiling.rows, VECTOR_BYTES // problem.itemsize)
@@ -202,7 +205,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
         lane_rows=lane_rows,
         lane_span=min(covered, tiling.span),
         vector=tiling.vector,
-        ragged=is_ragged(problem, tiling.vector),
+        ragged=ragged,
         straddles=straddles(problem, tiling),
         row_loops=row_loops,
         span_loops=span_loops,
@@ -212,6 +215,7 @@ def _tile_config(stage: str, schedule: Schedule, tiling: Tiling, hardware: Hardw
         weighted=grouping != "channel" and not problem.pooled,
         prefetch=schedule.choice.prefetch if row_loops or span_loops else 0,
         resident=schedule.choice.resident,
+        mask_steps=min(power_of_two(tiling.steps), MASK_STEPS // (1 + ragged)) * keeps_mask,
         transposed=problem.transposed,
         row_vector=row_vector,
         rows_inner=rows_inner,

@@ -233,7 +233,13 @@ def main(name, *files):
         )
     cases = [(case, "silu") for case in read(map(Path, files)) or CASES]
     cases += [(CASES[number], "mask") for number in (3, 11)]
-    for case, form in [*cases, (CASES[0], "prelu"), (CASES[0], "bit mask"), (CASES[10], "total")]:
+    for case, form in [
+        *cases,
+        (CASES[6], None),
+        (CASES[0], "prelu"),
+        (CASES[0], "bit mask"),
+        (CASES[10], "total"),
+    ]:
         for launch, kernel, types in [
             *kernels(case, False, hardware, form),
             *kernels(case, True, hardware, form),

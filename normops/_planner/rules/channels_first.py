@@ -147,9 +147,13 @@ class ChannelsFirst(Rules):
         return Tile(warps, 4 if spans * length * p.itemsize > short.bytes else 2)
 
     def _team(self, tile: Tile) -> Choice | None:
-        """A team's barrier is slow. It pays only if another set loads in the meantime."""
+        """A team's barrier is slow. It pays only if another set loads in the meantime.
+
+        Its large jobs leave too few warps for more arithmetic than a plain forward has.
+        """
         p, t = self.problem, self.tuning
-        if p.backward or p.rows > 1 or p.residual or p.span * p.itemsize % VECTOR_BYTES:
+        is_plain = not (p.backward or p.fused or p.residual or p.masked)
+        if not is_plain or p.rows > 1 or p.span * p.itemsize % VECTOR_BYTES:
             return None
         fewest = ceil_div(p.set_bytes, t.team_job) if t.team_job else self.sms + 1
         for programs in range(fewest, min(2 * fewest, self.sms) + 1):
