@@ -40,6 +40,7 @@ class Tuning:
     # Up to these sizes, a larger cluster costs less than a launch for the sum over the batch.
     spans_batch: int = 3 * MIB
     spans_one_sample: int = 8 * MIB
+    spans_samples: int = 8  # One program adds up their terms, and a wide cluster waits for a place.
 
     # Very many short sets
     small_sample: int = 512  # With a program for each, starting them takes longer than their work.
@@ -89,6 +90,7 @@ class Tuning:
     full_sets_per_sm: float = 0.9  # With a full GPU, sets may be twice as large again.
     sixteen_warps: int = 96 * KIB
     registers: int = 16 * KIB  # A smaller set is quickest in registers.
+    registers_ragged: int = 20 * KIB  # Windows are slow to copy, so their padding may be larger.
     registers_pooled: int = 8 * KIB
     registers_backward: int = 8 * KIB  # Backward holds two tensors, so it gets twice the threads.
     narrow_group: int = 8  # channels. A wider group's sums compete with the tile for registers.
@@ -120,6 +122,7 @@ class Tuning:
     spare_first_per_sm: int = 4
     spare_blocks: int = 256  # A sample with this many blocks fills the GPU by itself.
     wide_cluster_cost: float = 1.5  # A wide cluster waits for a place as if its jobs were larger.
+    ragged_programs: int = 12  # So many can each take one tile of a set's windows.
     wide_in_registers: int = 12  # Jobs of one tile take no shared memory, so more find a place.
     wide_group: int = 16  # channels. Backward keeps sums for each, which compete with the tile.
     shorter_spans: float = 0.85  # They must shrink a job to this, because they read more slowly.
@@ -156,7 +159,16 @@ class Tuning:
 
 
 HOPPER = Tuning(registers_backward=4 * KIB)
-# This serves every chip without clusters. It was timed on Hopper with its clusters unused.
+# This serves every chip without clusters. It was timed on Hopper, with the plans for Ampere.
 WITHOUT_CLUSTERS = Tuning(
-    team_job=0, registers=8 * KIB, narrow_steps=24, single_last=64 * KIB, min_line_channels=8
+    busy_sets_per_sm_backward=0.375,
+    many_rows=1024,
+    medium_job=128 * KIB,
+    min_line_channels=8,
+    narrow_blocks=12 * MIB,
+    narrow_steps=24,
+    narrow_tile=Tile(8, 4, 64),
+    single_last=64 * KIB,
+    team_job=0,
+    tiny=384 * KIB,
 )

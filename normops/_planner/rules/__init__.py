@@ -21,4 +21,5 @@ def choose(problem: Problem, hardware: Hardware) -> Choice:
     else:
         choice = (rules := kind(problem, hardware)).short_sets() or rules.choose()
     limit = tuning.spans_one_sample if problem.samples == 1 else tuning.spans_batch
-    return replace(choice, spans_batch=problem.known_bytes <= limit)
+    is_small = problem.known_bytes <= limit and problem.known_samples <= tuning.spans_samples
+    return replace(choice, spans_batch=is_small)

@@ -16,7 +16,8 @@ class ChannelsFirst(Rules):
     def choose(self) -> Choice:
         p, t = self.problem, self.tuning
         span = p.span * p.itemsize
-        longest = t.half_vectors_span // (2 if p.backward else 1)  # Backward reads two tensors.
+        # Backward reads two tensors. But its windows are slowest where a tile has several rows.
+        longest = t.half_vectors_span // (2 if p.backward and not p.pooled else 1)
         halves = span % VECTOR_BYTES == HALF_VECTOR and span < longest
         odd = span % VECTOR_BYTES != 0 and not halves  # The spans end in the middle of an access.
         window = NO_WINDOW if halves else t.window_pooled if p.pooled else t.window
@@ -62,13 +63,18 @@ class ChannelsFirst(Rules):
         held = self.held(whole := self.fit(tile))
         # A small group's padding and dy can crowd the registers. But windows and short spans are
         # slow to copy to shared memory.
-        slow = is_ragged(p, whole.vector) or whole.span * p.itemsize < t.min_line
+        slow = is_ragged(p, whole.vector) and held <= t.registers_ragged
+        slow = slow or whole.span * p.itemsize < t.min_line
         # Half vectors need twice the addresses.
         crowded = held * VECTOR_BYTES > t.registers * max(whole.vector * p.itemsize, HALF_VECTOR)
         if p.set_bytes <= t.registers and (slow or p.width == 1 or not crowded):
             return None
         if held <= t.lone_job:
             return self.resident(tile, 1)
+        # A loop over windows in several rows takes so many registers that few programs can run.
+        few_steps = whole.steps <= min(t.ragged_programs, self.hardware.cluster)
+        if is_ragged(p, whole.vector) and whole.rows > 1 and few_steps:
+            return self.resident(tile, whole.steps)
         small_jobs = p.known_samples * whole.blocks * held // t.small_job
         spare = p.batch_is_known and small_jobs >= t.spare_first_per_sm * self.sms
         # A window's registers leave room for few programs, which must then hold more.
