@@ -82,8 +82,9 @@ class ChannelsLast(Rules):
         elif overlapping := self._overlapping(tile):
             return overlapping
 
-        # Pairs can reach every multiprocessor.
-        wanted = max(int(t.fill_share * self.sms) // clusters, min(self.sms // clusters, 2))
+        wanted = int(t.fill_share * self.sms) // clusters
+        if held > t.medium_job:  # Pairs can reach every multiprocessor.
+            wanted = max(wanted, min(self.sms // clusters, 2))
         wanted = min(wanted, whole.steps if p.batch_is_known else held // t.min_job_any_batch)
         if wanted < self.hardware.cluster - 1 or not p.batch_is_known:
             wanted = min(wanted, t.well_packed)
