@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +153,12 @@ def floor(xs: list[Tensor], dys: list[Tensor]) -> dict[str, float]:
     }
 
 
+def largest_error(results: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    """Each tensor's error is relative to its largest value. Any NaN gives NaN."""
+    errors = [(a - b).abs().max() / b.abs().max() for a, b in zip(results, exact, strict=True)]
+    return torch.stack(errors).max().item()
+
+
 def measure(layer: Layer, implementations: dict[str, Any], eager: bool) -> dict[str, Any]:
     case, times, errors = layer.case, {}, {}
     works: dict[str, dict[str, tuple[Scope, Work]]] = {"forward": {}, "both": {}}
@@ -165,8 +171,7 @@ def measure(layer: Layer, implementations: dict[str, Any], eager: bool) -> dict[
             with scope():
                 y = function(xs[0]).detach()
                 dys = [layer.gradient_like(y, each) for each in values]
-                pairs = zip(layer.step(function, xs[:1], dys[:1])[0], exact, strict=True)
-                errors[name] = max(((a - b).abs().max() / b.abs().max()).item() for a, b in pairs)
+                errors[name] = largest_error(layer.step(function, xs[:1], dys[:1])[0], exact)
                 works["forward"][name] = scope, lambda function=function: [function(x) for x in xs]  # type: ignore[misc]
                 works["both"][name] = scope, functools.partial(layer.step, function, xs, dys)
                 times[name] = {part: graph_time(works[part][name][1]) for part in works}
