@@ -120,7 +120,6 @@ class Tuning:
     lone_job: int = 40 * KIB  # Up to this, a cluster's barrier costs more than it saves.
     cluster_job: int = 24 * KIB  # More programs cost little, unless there are some to spare.
     spare_first_per_sm: int = 4
-    spare_blocks: int = 256  # A sample with this many blocks fills the GPU by itself.
     wide_cluster_cost: float = 1.5  # A wide cluster waits for a place as if its jobs were larger.
     ragged_programs: int = 12  # So many can each take one tile of a set's windows.
     wide_in_registers: int = 12  # Jobs of one tile take no shared memory, so more find a place.

@@ -77,8 +77,6 @@ class ChannelsFirst(Rules):
             return self.resident(tile, whole.steps)
         small_jobs = p.known_samples * whole.blocks * held // t.small_job
         spare = p.batch_is_known and small_jobs >= t.spare_first_per_sm * self.sms
-        # A window's registers leave room for few programs, which must then hold more.
-        spare = spare or (is_ragged(p, whole.vector) and whole.blocks >= t.spare_blocks)
 
         def fits(tiling: Tiling) -> bool:
             # Two jobs must fit a multiprocessor, so that one loads while the other stores.
