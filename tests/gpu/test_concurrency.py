@@ -22,7 +22,7 @@ CHOICES = {
 }
 if hardware().cluster >= 8:
     CHOICES["cluster"] = Choice("cluster", Tile(4, 2, 32), prefetch=2, cluster=8, resident=True)
-CHOICES["team"] = Choice("team", Tile(4, 2, 32), prefetch=2, cluster=16, resident=True)
+CHOICES["team"] = Choice("team", Tile(4, 2, 32), prefetch=2, cluster=8, resident=True)
 each_schedule = pytest.mark.parametrize("schedule", sorted(CHOICES))
 
 
