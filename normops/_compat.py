@@ -180,6 +180,9 @@ def unobserved() -> Iterator[None]:
 # Collectives. Unlike the public ones, these ops can be traced, and they know a group by its name.
 
 SYNC_FUNCTION: Any = torch.nn.modules._functions.SyncBatchNorm
+# This is the unbound class method. Torch 2.11 has it in Python, and torch 2.16 in C.
+_apply = vars(torch.autograd.Function)["apply"]
+FUNCTION_APPLY = getattr(_apply, "__func__", _apply)
 
 
 def group_named(name: str) -> Any:

@@ -77,7 +77,8 @@ def _load_flags(ptr, size, job, step, cfg: tl.constexpr):
         offsets, last, _ = _words(first, offsets, size, cfg)
         word = offsets >> VECTOR.bit_length() - 1
         words = (ptr.mask + round_down(first, cfg)).to(tl.pointer_type(_word(VECTOR))) + word
-        low = tl.load(words, loaded & (word < last) & ((word >= 0) | (first >= VECTOR)), other=0)
+        earliest = tl.where(first >= VECTOR, -1, 0)  # A window may start before the mask does.
+        low = tl.load(words, loaded & (word >= earliest) & (word < last), other=0)
         high = tl.load(words + 1, loaded & (word + 1 < last), other=0)
     else:
         words = (ptr.mask + first + offsets).to(tl.pointer_type(_word(VECTOR)))

@@ -259,7 +259,7 @@ def _has_torch_function(tracer: Operators, *args: Any) -> bool:
     return _setting(_compat.has_function_mode, tracer)
 
 
-@stands_for(torch.autograd.Function.apply.__func__)  # type: ignore[attr-defined]
+@stands_for(_compat.FUNCTION_APPLY)
 def _apply(tracer: Operators, kind: type, /, *args: Any, **kwargs: Any) -> Any:
     if kind is not _compat.SYNC_FUNCTION or not args[0].fake.numel():
         raise Refusal(f"it calls the autograd function {kind.__name__}")

@@ -23,7 +23,10 @@ MAX_STEPS = 2_000_000  # This bounds the instructions of one trace.
 ARITHMETIC = {
     prefix + name for name in ("add", "sub", "mul", "div", "truediv") for prefix in ("", "i")
 }
-HASHABLE = types.FunctionType, types.BuiltinFunctionType, type, *DESCRIPTORS, np.ufunc
+HASHABLE = (
+    types.FunctionType, types.BuiltinFunctionType, types.ClassMethodDescriptorType, type,
+    *DESCRIPTORS, np.ufunc,
+)  # fmt: skip
 
 
 class Tracer(Operators):
