@@ -191,15 +191,21 @@ def group_named(name: str) -> Any:
 
 def all_gather(tensor: Tensor, group: str) -> Tensor:
     """In gloo this op crashes on a GPU's tensor. gloo's other ops go through the host as well."""
-    ops, members = torch.ops._c10d_functional, group_named(group)
+    members = group_named(group)
     own = tensor.cpu() if members._get_backend(tensor.device).name() == "gloo" else tensor
-    rows = ops.all_gather_into_tensor.default(own[None], members.size(), group)
-    return ops.wait_tensor.default(rows).to(tensor.device)
+    rows = _collective("all_gather_into_tensor", own.unsqueeze(0), members.size(), group)
+    return rows.to(tensor.device)
 
 
 def all_reduce(tensor: Tensor, group: str) -> Tensor:
+    return _collective("all_reduce", tensor.contiguous(), "sum", group)
+
+
+def _collective(name: str, *args: Any) -> Tensor:
+    """Our own nodes have the derivatives. The ops' autograd kernels are Python, and slow."""
     ops = torch.ops._c10d_functional
-    return ops.wait_tensor.default(ops.all_reduce.default(tensor.contiguous(), "sum", group))
+    with below_autograd():
+        return ops.wait_tensor.default(getattr(ops, name).default(*args))
 
 
 # Dynamo and Inductor

@@ -48,13 +48,14 @@ class _AllReduce(torch.autograd.Function):
         return _AllReduce.apply(gradient, ctx.group), None
 
 
-def _gather_as_stock(own: Tensors, eps: float, group: str) -> Tensor:
+def _gather_as_stock(x: Tensor, own: Tensor, eps: float, group: str) -> Tensor:
     """Stock's message is the mean, the rstd and one count, in the accumulation type."""
-    channels = own.mean.shape[1]
-    count = own.merged[0, :1].to(own.mean.dtype)
-    rows = _compat.all_gather(torch.cat([own.mean[0], own.mean[2], count]), group).double()
-    mean, rstd, count = rows.split(channels, 1)
-    return torch.stack([count.expand_as(mean), mean, rstd.pow(-2) - eps], 1)
+    mean, _, rstd = own.unbind()
+    channels = mean.shape[0]
+    message = torch.cat([mean, rstd, mean.new_full((1,), x.numel() // channels)])
+    rows = _compat.all_gather(message, group).double()
+    mean, rstd, count = rows.split_with_sizes([channels, channels, 1], 1)
+    return torch.stack([count.expand_as(mean), mean, rstd.pow(-2).sub_(eps)], 1)
 
 
 class _Normalize(torch.autograd.Function):
@@ -67,7 +68,7 @@ class _Normalize(torch.autograd.Function):
         local = Call(Tensors(x, mask=call.tensors.mask), local, call.scalars)
         own = steps.measure(local, route.serves(x))
         if call.norm.name == SYNC:
-            parts = _gather_as_stock(own, call.scalars.eps, ctx.group)
+            parts = _gather_as_stock(x, own.mean, call.scalars.eps, ctx.group)
         else:
             parts = _compat.all_gather(own.merged, ctx.group)
         results = given.forward(call, parts)

@@ -128,7 +128,7 @@ def keep_valid(ptr, size, job, cfg: tl.constexpr):
     while start < job.steps:
         flags = ()
         for ahead in tl.static_range(STEPS):
-            flags += (_load_flags(ptr, size, job, start + ahead, cfg),)
+            flags += (_load_flags(ptr, size, job, start + ahead, cfg),)  # type: ignore[assignment]
         for ahead in tl.static_range(STEPS):
             if start + ahead < job.steps:
                 bits = _as_bits(flags[ahead], ptr, size, job, start + ahead, cfg)

@@ -47,5 +47,5 @@ def obstacle(keys: int, tensors: Sequence[Tensor | None]) -> str | None:
 def can_hold_op(values: Sequence[Any]) -> bool:
     """Return whether an op of ours may stand for the call, because nothing must see into it."""
     tensors = [value for value in values if isinstance(value, Tensor)]
-    ordinary = all(_compat.is_traced(t) or not _compat.keys_of(t) & UNUSUAL for t in tensors)
+    ordinary = all(not _compat.keys_of(t) & UNUSUAL or _compat.is_traced(t) for t in tensors)
     return ordinary and not _compat.has_tangent(tensors)
