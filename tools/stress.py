@@ -25,7 +25,7 @@ from normops._planner.tuning import VECTOR_BYTES, Tile
 from normops._runtime.device import hardware_of
 from normops._runtime.native import native
 
-from . import masks
+from . import interpreter, masks
 from .memory import LAYOUTS
 from .timing import executor_name
 from .trial import Trial
@@ -173,6 +173,7 @@ def reproduction(trial: Trial, device: str) -> str:
 def work(args: argparse.Namespace, job: int) -> tuple[int, int]:
     torch.set_num_threads(1)
     native.adopt(wait=True)
+    interpreter.tune()
     done = failed = 0
     stream = trials(random.Random(f"{args.seed}/{job}"), args.values, args.kin)
     for trial in itertools.islice(stream, len(range(job, args.cases, args.jobs))):
