@@ -27,7 +27,6 @@ INPUTS = dict.fromkeys(NAMES, "Tensor?") | {"x": "Tensor"}
 SAVED = *(each.name for each in OPERANDS if each.saved is not Saved.NEVER), "out", "signs", "mean"
 # An operand that is not always saved cannot show backward the dtype of its gradient.
 DTYPES = tuple(f"{each.name}_dtype" for each in OPERANDS if each.saved is Saved.TO_RECOMPUTE)
-RECORDS: Any = Tensors, Norm, Scalars
 
 
 class Call(NamedTuple):
@@ -46,20 +45,20 @@ class Op:
         schema = f"{name}.{overload}({listed}) -> ({', '.join(['Tensor'] * results)})"
         library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         self.op, self.names = getattr(getattr(torch.ops.normops, name), overload), list(arguments)
-        # Each call pays for the two methods below, so the places are worked out here.
-        fields = [name for kind in RECORDS for name in kind._fields]
+        # Each call pays for `arguments`, so the places are worked out here.
+        fields = [*Tensors._fields, *Norm._fields, *Scalars._fields]
         self._others = [name for name in self.names if name not in fields]
         self._places = [[*fields, *self._others].index(name) for name in self.names]
-        self._sources = [
-            [(name, place) for place, name in enumerate(self.names) if name in names]
-            for names in (*(kind._fields for kind in RECORDS), self._others)
-        ]
 
     def parse(self, args: Sequence[Any]) -> Call:
-        named = [{name: args[place] for name, place in each} for each in self._sources]
-        tensors, norm = Tensors(**named[0]), Norm(**named[1])
-        norm = norm if "per_sample" in named[1] else shaped(norm, tensors)
-        return Call(tensors, norm, Scalars(**named[2]), named[3])
+        named = dict(zip(self.names, args, strict=True))
+
+        def record(kind: Any) -> Any:
+            return kind(**{name: named.pop(name) for name in kind._fields if name in named})
+
+        tensors, norm = record(Tensors), record(Norm)
+        norm = norm if "per_sample" in self.names else shaped(norm, tensors)
+        return Call(tensors, norm, record(Scalars), named)
 
     def arguments(self, call: Call) -> list[Any]:
         others = [call.others[name] for name in self._others]
