@@ -167,7 +167,9 @@ def trials(rng: random.Random, most_values: int, kin: int) -> Iterator[Trial]:
 
 
 def reproduction(trial: Trial, device: str) -> str:
-    return f'python -c "from tools.stress import *; {trial!r}.check({device!r})"'
+    return (
+        f'python -c "from tools.stress import *; interpreter.tune(); {trial!r}.check({device!r})"'
+    )
 
 
 def work(args: argparse.Namespace, job: int) -> tuple[int, int]:
