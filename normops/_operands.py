@@ -89,6 +89,7 @@ INTERNAL = (
     "signs",  # one bit for each value of the activation's input, in x's memory order
     "rank_mean", "rank_rstd", "sum_dy", "sum_dy_xmu", "counts",  # SyncBatchNorm exchanges these.
     "moments", "merged", "dmoments",  # Tiles and other ranks exchange these.
+    "message",  # A fused SyncBatchNorm exchanges this, in the format of stock's collectives.
     "scratch", "counters",
 )  # fmt: skip
 FIELDS = tuple(

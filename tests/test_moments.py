@@ -9,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import normops
-from normops import functional
-from normops._fused import schemas, steps
+from normops import _compat, functional
+from normops._fused import schemas, steps, sync
 from normops.functional import Moments, merge_moments, moments
 from tools import masks, parts, reference
+from tools.memory import guarded
 from tools.trial import Trial
 
 from .common import DEVICE, OPS, enabled, groups_for, randn, usage
@@ -176,6 +177,37 @@ def test_given_moments_need_no_count():
     assert usage() == {"group": (1, 0, {})}
 
 
+def synchronized(x, weight=None, bias=None, running_mean=None, running_var=None, *, group):
+    """This is SyncBatchNorm as a rewritten graph calls it."""
+    operands = x, weight, bias, running_mean, running_var, 1e-5, 0.1
+    return schemas.shared_norm.op(*sync.arguments(*operands, group.group_name))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "dtype"),
+    [
+        ((3, 5, 4, 3), "first", F64),
+        ((16, 6, 7, 7), "first", torch.bfloat16),
+        ((2, 3, 96, 128), "first", torch.float32),
+        ((8, 18, 32, 32), "last", torch.float16),
+    ],
+)
+def test_the_kernels_write_and_read_stocks_messages(shape, layout, dtype):
+    wide = torch.promote_types(dtype, torch.float32)
+    case = Trial("batch", shape, dtype=dtype, layout=layout, parameter_dtype=wide)
+    tensors, names = case.inputs(DEVICE), ("x", "weight", "bias", "running_mean", "running_var")
+    exact, stock = case.exact_results(tensors), case.stock_results(tensors)
+    gathers = mock.patch.object(_compat, "all_gather", wraps=_compat.all_gather)
+    with enabled(), parts.lone_rank() as group, guarded(DEVICE), gathers as gather:
+        ours = case._results(lambda t: synchronized(*map(t.get, names), group=group), tensors)
+    case._compare(ours, exact, stock)
+    assert usage() == {"sync_batch": (2, 2, {})}
+    var, mean = torch.var_mean(tensors["x"].double(), (0, 2, 3), correction=0)
+    count = mean.new_full((1,), tensors["x"][:, 0].numel())
+    message = torch.cat([mean, (var + 1e-5).rsqrt(), count])
+    torch.testing.assert_close(gather.call_args.args[0], message.to(wide))
+
+
 def test_opcheck():
     calls = {}
 
@@ -189,12 +221,15 @@ def test_opcheck():
     tensors = {name: t.nan_to_num() for name, t in case.inputs(DEVICE).items()}
     with enabled(), parts.lone_rank() as group:
         with Noted():
+            synchronized(tensors["x"].clone().requires_grad_(), group=group).sum().backward()
+        with_messages = list(calls.items())
+        with Noted():
             case._results(in_tiles(case), tensors)
         assert len(calls) == len(steps.OVERRIDES)
         operands = case._operands(tensors)._replace(running_mean=None, running_var=None)
         operands.x.requires_grad_()
         call = steps.normalize.op.parse(calls[steps.normalize.op.op])
-        for op, args in calls.items():
+        for op, args in [*with_messages, *calls.items()]:
             torch.library.opcheck(op, args)
         given = call._replace(tensors=operands._replace(moments=call.tensors.moments[0]))
         op = schemas.shared_norm

@@ -18,8 +18,9 @@ def inputs(call: Call) -> tuple[Any, ...]:
     return call.tensors.x, call.tensors.weight, call.tensors.bias, call.tensors.residual
 
 
-def forward(call: Call, parts: Tensor) -> Tensors:
-    t, served = call.tensors._replace(moments=parts), route.serves(call.tensors.x)
+def forward(call: Call, **parts: Tensor) -> Tensors:
+    """`parts` names the stack of `moments`, or that of each rank's `message`."""
+    t, served = call.tensors._replace(**parts), route.serves(call.tensors.x)
     # The op does not declare its update of the buffers, so a compiler or a mode must not see that.
     if t.running_mean is None or (call.norm.pooled and not _compat.has_dispatch_mode()):
         return steps.normalize(call._replace(tensors=t), served)

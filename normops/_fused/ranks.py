@@ -48,16 +48,6 @@ class _AllReduce(torch.autograd.Function):
         return _AllReduce.apply(gradient, ctx.group), None
 
 
-def _gather_as_stock(x: Tensor, own: Tensor, eps: float, group: str) -> Tensor:
-    """Stock's message is the mean, the rstd and one count, in the accumulation type."""
-    mean, _, rstd = own.unbind()
-    channels = mean.shape[0]
-    message = torch.cat([mean, rstd, mean.new_full((1,), x.numel() // channels)])
-    rows = _compat.all_gather(message, group).double()
-    mean, rstd, count = rows.split_with_sizes([channels, channels, 1], 1)
-    return torch.stack([count.expand_as(mean), mean, rstd.pow(-2).sub_(eps)], 1)
-
-
 class _Normalize(torch.autograd.Function):
     """The moments of the whole are a second result, through which a second derivative returns."""
 
@@ -66,12 +56,12 @@ class _Normalize(torch.autograd.Function):
         x, *_, call, ctx.group = args
         local = call.norm._replace(source="input", activation=None, dtype=None, per_sample=False)
         local = Call(Tensors(x, mask=call.tensors.mask), local, call.scalars)
-        own = steps.measure(local, route.serves(x))
         if call.norm.name == SYNC:
-            parts = _gather_as_stock(x, own.mean, call.scalars.eps, ctx.group)
+            own = steps.announce(local, route.serves(x)).message
+            results = given.forward(call, message=_compat.all_gather(own, ctx.group))
         else:
-            parts = _compat.all_gather(own.merged, ctx.group)
-        results = given.forward(call, parts)
+            own = steps.measure(local, route.serves(x)).merged
+            results = given.forward(call, moments=_compat.all_gather(own, ctx.group))
         given.save(ctx, call, results, results.merged)
         ctx.set_materialize_grads(False)
         return results.out, results.merged
@@ -86,14 +76,11 @@ class _Normalize(torch.autograd.Function):
             call, reduce = given.differentiably(call, whole), _AllReduce.apply
         # Stock has no second derivative, so a rank that takes one runs this code.
         as_stock = call.norm.name == SYNC and dwhole is None
-        results, rest = given.sums(
-            ctx, call, *["sum_dy", "sum_dy_xmu"] if as_stock else ["dmoments"]
-        )
+        results, rest = given.sums(ctx, call, "message" if as_stock else "dmoments")
         dx, t = None, rest.tensors._replace(moments=whole)
         if ctx.needs_input_grad[0]:
             if as_stock:
-                total = reduce(torch.cat([results.sum_dy, results.sum_dy_xmu]), ctx.group)
-                t = t._replace(**dict(zip(("sum_dy", "sum_dy_xmu"), total.chunk(2), strict=True)))
+                t = t._replace(message=reduce(results.message, ctx.group))
             else:
                 own = results.dmoments if dwhole is None else results.dmoments + dwhole[1:]
                 t = t._replace(dmoments=reduce(own, ctx.group))

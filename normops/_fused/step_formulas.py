@@ -33,6 +33,18 @@ def measure(call: Call) -> Tensors:
     return Tensors(merged=merged, mean=statistics(merged, x, call.scalars.eps))
 
 
+def announce(call: Call) -> Tensors:
+    own = measure(call)
+    mean, _, rstd = own.mean.unbind()
+    return Tensors(message=torch.cat([mean, rstd, own.merged[0, :1].to(mean.dtype)]))
+
+
+def _moments_in(messages: Tensor, eps: float) -> Tensor:
+    channels = messages.shape[1] // 2
+    mean, rstd, count = messages.to(exact_type(messages)).split([channels, channels, 1], 1)
+    return torch.stack([count.expand_as(mean), mean, rstd.pow(-2) - eps], 1)
+
+
 def merge(call: Call) -> Tensors:
     return Tensors(merged=_merged(call.tensors.x))
 
@@ -59,7 +71,8 @@ def statistics(moments: Tensor, x: Tensor, eps: float) -> Tensor:
 
 def normalize(call: Call) -> Tensors:
     t = call.tensors
-    merged = _merged(t.moments) if t.moments.shape[0] > 1 else t.moments[0].clone()
+    parts = t.moments if t.message is None else _moments_in(t.message, call.scalars.eps)
+    merged = _merged(parts) if parts.shape[0] > 1 else parts[0].clone()
     packed = statistics(merged, t.x, call.scalars.eps)
     y = formula.forward(Call(t._replace(mean=packed), call.norm, call.scalars, {"applies": True}))
     if t.running_mean is not None:
@@ -90,7 +103,7 @@ def sums(call: Call) -> Tensors:
         if name in ("dweight", "dbias"):
             dtype = formula.dtype_of(call.others.get(f"{name[1:]}_dtype"), t.weight)
             return gradients[name].to(dtype)
-        return gradients["dbias"].clone() if name == "sum_dy" else gradients["dweight"] / t.mean[2]
+        return torch.cat([gradients["dbias"], gradients["dweight"] / t.mean[2]])
 
     return Tensors(**{name: result(name) for name in call.others["wanted"].split()})
 
@@ -101,7 +114,8 @@ def spread(call: Call) -> Tensors:
         dmean, dvar = t.dmoments.unbind()
     else:
         scale = -t.mean[2] if t.weight is None else -t.mean[2] * t.weight
-        dmean, dvar = scale * t.sum_dy, scale * t.mean[2].square() / 2 * t.sum_dy_xmu
+        sum_dz, sum_dz_xc = t.message.chunk(2)
+        dmean, dvar = scale * sum_dz, scale * t.mean[2].square() / 2 * sum_dz_xc
     count, mean = t.moments[0].clamp(min=1), t.moments[1]
     x = formula.only_valid(formula.shifted(t), t.mask)
     centre, slope = mean.detach().to(x.dtype), 2 * dvar / count

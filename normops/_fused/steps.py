@@ -1,13 +1,14 @@
 """The kernel's steps as ops of their own, so that other tiles or ranks can come between them.
 
     measure      reduce, merge     x to its moments
+    announce     reduce, merge     x to SyncBatchNorm's message
     merge        merge             the moments of parts to those of the whole
-    normalize    merge, apply      x and the moments of parts to y
+    normalize    merge, apply      x and the moments or the messages of parts to y
     sums         reduce, merge     dy to the gradients of the parameters and of the moments
     spread       merge, apply      dy and the gradient of x's own moments to dx
 
 None has a derivative. Each has a formula in stock ops, which has one. `_kernels/moments.py` has the
-format of the moments.
+formats of the moments and of the messages.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from .. import _compat
 from .._kernels.arguments import Scalars
 from .._operands import FULL_SIZE, Tensors
 from .._planner import layout
-from .._planner.spec import Norm, Signature, Spec
+from .._planner.spec import Norm, Signature, Spec, accumulation_type
 from .._runtime import gate, support
 from .._runtime.router import Override
 from .._runtime.signature import describe, preserved
@@ -28,7 +29,7 @@ from .._runtime.validation import Declined, require, validate
 from . import schemas, spec, step_formulas
 from .schemas import Call
 
-GRADIENTS = "out", "dweight", "dbias", "dresidual", "dmoments", "sum_dy", "sum_dy_xmu"
+GRADIENTS = "out", "dweight", "dbias", "dresidual", "dmoments", "message"
 
 
 class Step:
@@ -118,6 +119,13 @@ def _measure(call: Call) -> Spec:
     return _forward(call, outputs)
 
 
+def _announce(call: Call) -> Spec:
+    x = call.tensors.x
+    validate(call.norm, call.tensors)
+    message = layout.dense([2 * x.shape[1] + 1], accumulation_type(x.dtype))
+    return _forward(call, Tensors(message=message))
+
+
 def _merge(call: Call) -> Spec:
     parts = call.tensors.x
     require(parts.dtype == "float64" and 0 not in parts.shape)
@@ -135,7 +143,7 @@ def _normalize(call: Call) -> Spec:
     outputs = Tensors(
         out=_like(x, norm.dtype),
         mean=spec.statistics(norm, x),
-        merged=_exact(*tensors.moments.shape[1:]),
+        merged=_exact(3, *norm.sets(x.shape)),
     )
     return _forward(call, outputs, tensors.running_mean and "update")
 
@@ -154,15 +162,13 @@ def _backward(call: Call, outputs: Tensors) -> Spec:
 def _sums(call: Call) -> Spec:
     x, weight = call.tensors[:2]
     sets, affine = call.norm.sets(x.shape), x.shape[0 if call.norm.per_sample else 1 : 2]
-    raw = layout.dense(sets, call.tensors.mean.dtype)
     outputs = {
         "out": _like(x),
         "dweight": weight and layout.dense(affine, weight.dtype),
         "dbias": layout.dense(affine, call.others["bias_dtype"]),
         "dresidual": _like(x, call.others["residual_dtype"]),
         "dmoments": _exact(2, *sets),
-        "sum_dy": raw,
-        "sum_dy_xmu": raw,
+        "message": layout.dense([2 * x.shape[1]], call.tensors.mean.dtype),
     }
     return _backward(call, Tensors(**{n: outputs[n] for n in call.others["wanted"].split()}))
 
@@ -177,12 +183,13 @@ def norm_of(name: str, groups: int, activation: str | None = None) -> Norm:
 
 _SAVED = "dy weight bias residual out mask mean"
 measure = Step(_measure, "mask", ("merged", "mean"))
+announce = Step(_announce, "", ("message",))
 merge = Step(_merge, "", ("merged",))
 normalize = Step(
     _normalize,
-    "weight bias running_mean running_var residual mask moments",
+    "weight bias running_mean running_var residual mask moments message",
     ("out", "mean", "merged"),
 )
 sums = Step(_sums, _SAVED, GRADIENTS, dict.fromkeys(schemas.DTYPES, "str?") | {"wanted": "str"})
-spread = Step(_spread, f"{_SAVED} moments dmoments sum_dy sum_dy_xmu", ("out",))
-OVERRIDES = [each.override for each in (measure, merge, normalize, sums, spread)]
+spread = Step(_spread, f"{_SAVED} moments dmoments message", ("out",))
+OVERRIDES = [each.override for each in (measure, announce, merge, normalize, sums, spread)]

@@ -106,7 +106,7 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
         *_, count, mean, var, stand_in, call, handover = args
-        results = given.forward(call, stacked([count, mean, var])[None])
+        results = given.forward(call, moments=stacked([count, mean, var])[None])
         given.save(ctx, call, results, count, mean, var)
         ctx.handover = None if stand_in is None else handover
         return results.out

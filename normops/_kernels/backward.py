@@ -183,14 +183,18 @@ def merge(ptr, size, job, scalars, cfg: tl.constexpr):
     if ptr.moments is None:
         totals = merge_partials(ptr, size, job, cfg)
     else:  # Another call has taken the sums.
-        totals = load_sums(ptr, job, cfg)
+        totals = load_sums(ptr, size, job, cfg)
     return totals
 
 
 @triton.jit
-def load_sums(ptr, job, cfg: tl.constexpr):
-    sum_dz = load_vector(ptr.sum_dy, job.group, job.has_group, 0.0, cfg)
-    return sum_dz, load_vector(ptr.sum_dy_xmu, job.group, job.has_group, 0.0, cfg), sum_dz
+def load_sums(ptr, size, job, cfg: tl.constexpr):
+    if ptr.message is None:
+        first, second = ptr.sum_dy, ptr.sum_dy_xmu
+    else:
+        first, second = ptr.message, ptr.message + size.groups
+    sum_dz = load_vector(first, job.group, job.has_group, 0.0, cfg)
+    return sum_dz, load_vector(second, job.group, job.has_group, 0.0, cfg), sum_dz
 
 
 @triton.jit
@@ -227,7 +231,7 @@ def line(sum_dz, sum_dz_xc, rstd, count, cfg: tl.constexpr):
 @triton.jit
 def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     mean_lo, rstd = params.mean_lo, params.rstd
-    sum_dz, sum_dz_xc, error = load_sums(ptr, job, cfg) if totals is None else totals
+    sum_dz, sum_dz_xc, error = load_sums(ptr, size, job, cfg) if totals is None else totals
     if cfg.math.source == "given":
         count = upcast(count_ranks(ptr.counts, size.parts), cfg)
     elif ptr.moments is not None:
@@ -263,6 +267,7 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
         store_vector(ptr.dprelu, job.group, third, job.has_group)
         store_vector(ptr.sum_dy, job.group, sum_dz, job.has_group)
         store_vector(ptr.sum_dy_xmu, job.group, sum_dz_xc, job.has_group)
+        moments.store_message(sum_dz, sum_dz_xc, ptr, size, job)
     elif cfg.math.correct_mean and cfg.launch.stage != "single" and ptr.dweight is not None:
         error = mean_error(third, params.mean, params.rstd, ptr, size, cfg) * params.rstd
         if cfg.tile.spans_batch:

@@ -13,7 +13,7 @@ import triton.language as tl
 from .epilogue import epilogue, total_of, with_scale
 from .loops import apply_loop, reduce_loop
 from .masks import count_valid, only_valid, select_valid, without_padding
-from .moments import load_moments, store_moments
+from .moments import load_moments, load_ranks, store_message, store_moments
 from .numeric import (
     downcast,
     load_running,
@@ -244,15 +244,10 @@ def load_parts(ptr, size, job, first, scalars, cfg: tl.constexpr):
     """Load the partials that reduce has left, or else those of other tiles or ranks."""
     if cfg.math.source == "input":
         count, mean, mean_lo, m2 = load_partials(ptr, size, job, first, cfg)
-    elif cfg.math.source == "moments":
+    elif ptr.moments is not None:
         count, mean, mean_lo, m2 = load_moments(ptr, size, job, first, scalars, cfg)
     else:
-        rank = first + tl.arange(0, cfg.tile.parts)[None, :]
-        count = load_vector(ptr.counts, rank, rank < size.parts, 0.0, cfg)
-        index = rank * size.groups + job.group[:, None]
-        mean = load_vector(ptr.rank_mean, index, count > 0, 0.0, cfg)
-        rstd = load_vector(ptr.rank_rstd, index, count > 0, 1.0, cfg)
-        mean_lo, m2 = tl.zeros_like(mean), count * (1 / (rstd * rstd) - scalars.eps)
+        count, mean, mean_lo, m2 = load_ranks(ptr, size, job, first, scalars, cfg)
     return count, mean, mean_lo, m2
 
 
@@ -285,7 +280,7 @@ def coefficients(totals, params, ptr, size, job, scalars, cfg: tl.constexpr):
     """Return what apply needs of each group: its mean, its rstd and `mean_lo`."""
     if cfg.math.source == "input" or cfg.launch.stage == "merge":
         count, mean, mean_lo, m2 = totals
-        if ptr.mask is not None or ptr.moments is not None:
+        if ptr.mask is not None or cfg.math.source == "moments":
             # An empty set's rstd must be finite, also with an eps of 0.
             m2 = tl.where(count > 0, m2, 1.0)
         if cfg.math.form == "clamped":
@@ -319,11 +314,14 @@ def store_per_set(totals, coeffs, params, ptr, size, job, scalars, cfg: tl.const
         save_statistics(coeffs, job.has_group, ptr, job, cfg)
     if cfg.launch.stage == "single":  # It has no merge to do this.
         store_moments(totals, ptr, job)
+    if ptr.message is not None and cfg.math.source == "input":
+        store_message(mean, coeffs[1], ptr, size, job)
+        store_vector(ptr.message + 2 * size.groups, job.group, set_size(size, cfg), job.group == 0)
     if ptr.running_mean is not None:
         unbiased = totals[3] / (totals[0] - 1)
         if cfg.math.pooled:
             updates = job.has_group
-            if (ptr.mask is not None or ptr.moments is not None) and not cfg.math.overwrite:
+            if (ptr.mask is not None or cfg.math.source == "moments") and not cfg.math.overwrite:
                 updates &= totals[0] > 1  # A variance takes two values.
             update_running(
                 ptr, job.group, params.running, mean, unbiased, updates, scalars.momentum, cfg

@@ -3,12 +3,17 @@
 moments     fp64 [part, 3, set]    what a merge starts from, in place of partials
 merged      fp64 [3, set]          what it arrives at
 dmoments    fp64 [2, set]          the gradients of the mean and the variance
+
+A fused SyncBatchNorm exchanges a `message` instead, which is stock's, in the accumulation type:
+
+forward     [part, 2 · set + 1]    the means, the rstds and one count
+backward    [2 · set]              Σdz, and then Σdz·(x - mean)
 """
 
 import triton
 import triton.language as tl
 
-from .numeric import upcast
+from .numeric import load_vector, upcast
 from .scratch import store_planes
 
 
@@ -27,6 +32,29 @@ def load_moments(ptr, size, job, first, scalars, cfg: tl.constexpr):
     mean, m2 = tl.where(count > 0, mean, 0.0), tl.where(count > 0, count * variance, 0.0)
     rounded = upcast(mean, cfg)
     return upcast(count, cfg), rounded, upcast(mean - rounded, cfg), upcast(m2, cfg)
+
+
+@triton.jit
+def load_ranks(ptr, size, job, first, scalars, cfg: tl.constexpr):
+    """Load SyncBatchNorm's statistics from rank `first` on, in the form of partials."""
+    rank = first + tl.arange(0, cfg.tile.parts)[None, :]
+    if ptr.message is None:
+        means, rstds, row = ptr.rank_mean, ptr.rank_rstd, rank * size.groups
+        count = load_vector(ptr.counts, rank, rank < size.parts, 0.0, cfg)
+    else:
+        means, rstds, row = ptr.message, ptr.message + size.groups, rank * (2 * size.groups + 1)
+        count = load_vector(rstds + size.groups, row, rank < size.parts, 0.0, cfg)
+    index, present = row + job.group[:, None], job.has_group[:, None] & (count > 0)
+    mean = load_vector(means, index, present, 0.0, cfg)
+    rstd = load_vector(rstds, index, present, 1.0, cfg)
+    return count, mean, tl.zeros_like(mean), count * (1 / (rstd * rstd) - scalars.eps)
+
+
+@triton.jit
+def store_message(first, second, ptr, size, job):
+    """Store the two values that each channel has in a message."""
+    if ptr.message is not None:
+        store_planes(ptr.message + job.group, size.groups, (first, second), job.has_group)
 
 
 @triton.jit

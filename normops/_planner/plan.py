@@ -270,7 +270,7 @@ def _launches(spec: Spec, hardware: Hardware, choice: Choice | None) -> tuple[st
     )
     gradients = outputs.dweight, outputs.dbias, outputs.dprelu
     sums_batch = not norm.pooled and any([spec.running, *gradients])
-    parts = spec.inputs.counts or spec.inputs.moments
+    parts = spec.inputs.counts or spec.inputs.moments or spec.inputs.message
     chosen = schedule(problem, hardware, choice)
     launches = launches_for(
         chosen, hardware, norm.name, config, sums_batch, parts.shape[0] if parts else 0
