@@ -180,7 +180,7 @@ def measure(layer: Layer, implementations: dict[str, Any], eager: bool) -> dict[
             part: min(us, times["floor"][part]) for part, us in floor(xs, values).items()
         }
         for part in works if eager else ():
-            for name, wall in wall_times(works[part]).items():
+            for name, wall in wall_times(works[part], 0.05).items():
                 times[name][f"eager {part}"] = wall
 
     def per_call(row: dict[str, float]) -> dict[str, float]:

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .tables import Row, by_step, mean_ratio
@@ -50,24 +51,42 @@ def layers(all_rows: list[Row], gpu: str) -> Figure:
 
 
 def models(rows: list[Row], gpu: str) -> Figure:
-    """The steps that were timed in every mode."""
+    """Show each decoder that was fused, and the other steps that were timed in every mode."""
     times = by_step(rows, "ms")
-    steps = {name: ms for name, ms in times.items() if ms.keys() >= {"stock", *MODEL_STYLES}}
-    figure, panel = plt.subplots(figsize=(10, 3.2), layout="constrained")
+    decoders = {name: ms for name, ms in times.items() if "decode" in name and "fuse" in ms}
+    others = {
+        name: ms
+        for name, ms in times.items()
+        if name not in decoders and ms.keys() >= MODEL_STYLES.keys()
+    }
+    parts = {"Decoding": decoders, "Training": others}
+    parts = {title: steps for title, steps in parts.items() if steps}
+    figure = plt.figure(figsize=(10, 0.6 + 2.5 * len(parts)), layout="constrained")
+    for place, (title, steps) in enumerate(parts.items(), 1):
+        _gains(figure.add_subplot(len(parts), 1, place, title=title), steps)
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.suptitle(f"Speed of a whole step over stock's, {gpu} (higher is better)")
+    return figure
+
+
+def _gains(panel: Axes, steps: dict[str, dict[str, float]]) -> None:
+    """A mode that was not timed leaves a gap."""
     width = 1 / (len(MODEL_STYLES) + 0.7)
     for place, (mode, (label, colour)) in enumerate(MODEL_STYLES.items()):
-        centres = [
-            step + (place + 0.5 - len(MODEL_STYLES) / 2) * width for step in range(len(steps))
-        ]
-        gains = [ms["stock"] / ms[mode] for ms in steps.values()]
-        bars = panel.bar(centres, gains, width, color=colour, label=label)
+        offset = (place + 0.5 - len(MODEL_STYLES) / 2) * width
+        gains = {
+            step + offset: ms["stock"] / ms[mode]
+            for step, ms in enumerate(steps.values())
+            if mode in ms
+        }
+        bars = panel.bar(list(gains), list(gains.values()), width, color=colour, label=label)
         panel.bar_label(bars, fmt="%.1f", fontsize=7)
     panel.axhline(1, color="#444444", linewidth=0.8, linestyle="--", label="stock")
-    panel.set_xticks(range(len(steps)), [name.replace("/", "\nchannels ") for name in steps])
-    panel.set(title=f"Speed of a whole step over stock's, {gpu} (higher is better)", xmargin=0.01)
+    names = [name.replace("-decode", "").replace("/", "\nchannels ") for name in steps]
+    panel.set_xticks(range(len(steps)), names)
+    panel.margins(x=0.01, y=0.1)
     panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(ncols=3, frameon=False)
-    return figure
 
 
 def main() -> None:

@@ -150,7 +150,7 @@ def measure(name: str, works: dict[str, tuple[Scope, Work]], stock: Work) -> dic
     expected = stock().cpu().float()
     return {
         "step": name,
-        "ms": {mode: us / 1e3 for mode, us in wall_times(works, 1.2).items()},
+        "ms": {mode: us / 1e3 for mode, us in wall_times(works, 0.5).items()},
         "floor_ms": None if STEPS[name].trains else floor_time(stock) / 1e3,
         "peak_mib": peaks,
         "difference": {
