@@ -85,7 +85,8 @@ def _gains(panel: Axes, steps: dict[str, dict[str, float]]) -> None:
     panel.axhline(1, color="#444444", linewidth=0.8, linestyle="--", label="stock")
     names = [name.replace("-decode", "").replace("/", "\nchannels ") for name in steps]
     panel.set_xticks(range(len(steps)), names)
-    panel.margins(x=0.01, y=0.1)
+    panel.set_xlim(-0.5, len(steps) - 0.5)
+    panel.margins(y=0.1)
     panel.spines[["top", "right"]].set_visible(False)
 
 
