@@ -4,13 +4,15 @@ Each runs in fp64, where any difference is a fault, and under autocast, where it
 """
 
 import argparse
+import contextlib
 import copy
 import fnmatch
 import functools
 import multiprocessing
 import re
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -19,7 +21,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import normops
+from normops import _compat
 
+from . import reference
 from .timing import executor_name
 
 TOLERANCE = 1e-7  # of a tensor's norm; deep networks at a small batch amplify fp64's rounding
@@ -160,6 +164,21 @@ def prepared(built: Built, device: str, dtype: torch.dtype, last: bool) -> Built
     return copy.deepcopy(built[0])._apply(move), list(map(move, built[1]))
 
 
+@contextlib.contextmanager
+def exact_hardswish() -> Iterator[None]:
+    """Stock's CUDA kernel has an fp32 constant even in fp64, and a fused hardswish does not."""
+    library = torch.library.Library("aten", "IMPL")
+    exact = functools.partial(reference.activate, activation="hardswish")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")
+        library.impl("hardswish", exact, "CUDA")
+        library.impl("hardswish_", lambda z: z.copy_(exact(z)), "CUDA")
+    try:
+        yield
+    finally:
+        _compat.destroy(library)
+
+
 def compare(built: Built, device: str, mode: str, dtype: torch.dtype = torch.float64) -> int:
     """Raises unless `mode` agrees with stock. Returns how many forward calls the kernels served."""
     autocast, options, fuses = dtype != torch.float64, mode == "options", mode == "fuse"
@@ -204,7 +223,8 @@ def check(name: str, args: argparse.Namespace) -> tuple[str, bool]:
     for mode in args.mode:
         for dtype in (torch.float64, torch.float32)[: 1 + args.autocast]:
             try:
-                cells.append(f"{mode} {compare(built, args.device, mode, dtype)}")
+                with exact_hardswish() if dtype == torch.float64 else contextlib.nullcontext():
+                    cells.append(f"{mode} {compare(built, args.device, mode, dtype)}")
             except Exception as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
                 cells.append(f"{mode} {dtype} FAILED at {place.name}: {error!r:.300}")
