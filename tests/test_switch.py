@@ -143,11 +143,9 @@ def test_a_failed_registration_is_rolled_back(monkeypatch):
 
 
 def test_a_kernel_error_is_not_swallowed(monkeypatch):
-    from normops._runtime import launcher
-
     module = layer("batch")
     cache.forget()
-    monkeypatch.setattr(launcher, "run_kernel", lambda *args: 1 / 0)
+    monkeypatch.setattr("normops._runtime.compilation.run_kernel", lambda *args: 1 / 0)
     with enabled(), pytest.raises(ZeroDivisionError):
         module(randn(2, 4, 2, 2))
     cache.forget()
