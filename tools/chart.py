@@ -51,17 +51,18 @@ def layers(all_rows: list[Row], gpu: str) -> Figure:
 
 
 def models(rows: list[Row], gpu: str) -> Figure:
-    """Show each decoder that was fused, and the other steps that were timed in every mode."""
+    """Show the decoders in one panel, and the other steps in one for each layout."""
     times = by_step(rows, "ms")
-    decoders = {name: ms for name, ms in times.items() if "decode" in name and "fuse" in ms}
-    others = {
-        name: ms
-        for name, ms in times.items()
-        if name not in decoders and ms.keys() >= MODEL_STYLES.keys()
-    }
-    parts = {"Decoding": decoders, "Training": others}
+    decoders = {name: ms for name, ms in times.items() if "decode" in name}
+    parts = {"Decoders": decoders}
+    for layout in ("first", "last"):
+        parts[f"Other models, channels {layout}"] = {
+            name.removesuffix(f"/{layout}"): ms
+            for name, ms in times.items()
+            if name not in decoders and name.endswith(layout)
+        }
     parts = {title: steps for title, steps in parts.items() if steps}
-    figure = plt.figure(figsize=(10, 0.6 + 2.5 * len(parts)), layout="constrained")
+    figure = plt.figure(figsize=(10, 0.6 + 1.9 * len(parts)), layout="constrained")
     for place, (title, steps) in enumerate(parts.items(), 1):
         _gains(figure.add_subplot(len(parts), 1, place, title=title), steps)
     handles, labels = figure.axes[0].get_legend_handles_labels()
@@ -84,9 +85,9 @@ def _gains(panel: Axes, steps: dict[str, dict[str, float]]) -> None:
         panel.bar_label(bars, fmt="%.1f", fontsize=7)
     panel.axhline(1, color="#444444", linewidth=0.8, linestyle="--", label="stock")
     names = [name.replace("-decode", "").replace("/", "\nchannels ") for name in steps]
-    panel.set_xticks(range(len(steps)), names)
+    panel.set_xticks(range(len(steps)), names, fontsize=8)
     panel.set_xlim(-0.5, len(steps) - 0.5)
-    panel.margins(y=0.1)
+    panel.margins(y=0.15)
     panel.spines[["top", "right"]].set_visible(False)
 
 
