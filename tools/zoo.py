@@ -11,8 +11,7 @@ import functools
 import multiprocessing
 import re
 import traceback
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -21,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 import normops
-from normops import _compat
+from normops._runtime.registry import Registry
 
 from . import reference
 from .timing import executor_name
@@ -164,19 +163,19 @@ def prepared(built: Built, device: str, dtype: torch.dtype, last: bool) -> Built
     return copy.deepcopy(built[0])._apply(move), list(map(move, built[1]))
 
 
-@contextlib.contextmanager
-def exact_hardswish() -> Iterator[None]:
+def exact_hardswish(device: str) -> Registry:
     """Stock's CUDA kernel has an fp32 constant even in fp64, and a fused hardswish does not."""
-    library = torch.library.Library("aten", "IMPL")
-    exact = functools.partial(reference.activate, activation="hardswish")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Warning only once for all operators")
-        library.impl("hardswish", exact, "CUDA")
-        library.impl("hardswish_", lambda z: z.copy_(exact(z)), "CUDA")
-    try:
-        yield
-    finally:
-        _compat.destroy(library)
+
+    def kernel(in_place: bool, stock: Any, keyset: Any, z: Tensor) -> Tensor:
+        if z.dtype != torch.float64:
+            return stock(keyset, z)
+        y = reference.activate(z, "hardswish")
+        return z.copy_(y) if in_place else y
+
+    registry = Registry("aten", torch.device(device).type)
+    registry.wrap(torch.ops.aten.hardswish.default, functools.partial(kernel, False))
+    registry.wrap(torch.ops.aten.hardswish_.default, functools.partial(kernel, True))
+    return registry
 
 
 def compare(built: Built, device: str, mode: str, dtype: torch.dtype = torch.float64) -> int:
@@ -223,7 +222,7 @@ def check(name: str, args: argparse.Namespace) -> tuple[str, bool]:
     for mode in args.mode:
         for dtype in (torch.float64, torch.float32)[: 1 + args.autocast]:
             try:
-                with exact_hardswish() if dtype == torch.float64 else contextlib.nullcontext():
+                with contextlib.closing(exact_hardswish(args.device)):
                     cells.append(f"{mode} {compare(built, args.device, mode, dtype)}")
             except Exception as error:
                 place = traceback.extract_tb(error.__traceback__)[-1]
