@@ -10,7 +10,7 @@ import normops
 from normops import _compat
 from normops._runtime import cache, support
 
-from .common import DEVICE, OPS, enabled, layer, output_of, randn, usage
+from .common import DEVICE, ON_GPU, OPS, enabled, layer, output_of, randn, usage
 
 
 def tables():
@@ -142,10 +142,13 @@ def test_a_failed_registration_is_rolled_back(monkeypatch):
     assert run_all() == {"group": 1}
 
 
-def test_a_kernel_error_is_not_swallowed(monkeypatch):
+@pytest.mark.parametrize("step", ["compilation", "launcher"])
+def test_a_kernel_error_is_not_swallowed(monkeypatch, step):
+    if step == "launcher" and ON_GPU:
+        pytest.skip("a direct launch does not go through Triton")
     module = layer("batch")
     cache.forget()
-    monkeypatch.setattr("normops._runtime.compilation.run_kernel", lambda *args: 1 / 0)
+    monkeypatch.setattr(f"normops._runtime.{step}.run_kernel", lambda *args: 1 / 0)
     with enabled(), pytest.raises(ZeroDivisionError):
         module(randn(2, 4, 2, 2))
     cache.forget()
