@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .tables import Row, by_step, mean_ratio
+from .tables import Row, mean_ratio
 
 LAYER_STYLES = {
     "stock": ("stock", "#8a8a8a", "o"),
@@ -52,7 +52,7 @@ def layers(all_rows: list[Row], gpu: str) -> Figure:
 
 def models(rows: list[Row], gpu: str) -> Figure:
     """Show the decoders in one panel, and the other steps in one for each layout."""
-    times = by_step(rows, "ms")
+    times = {row["step"]: row["ms"] for row in rows}
     decoders = {name: ms for name, ms in times.items() if "decode" in name}
     parts = {"Decoders": decoders}
     for layout in ("first", "last"):

@@ -121,6 +121,8 @@ def runner(step: Step, model: nn.Module, x: torch.Tensor) -> Callable[[Any], tor
 def warm(item: tuple[str, list[str]]) -> Work:
     name, modes = item
     step = STEPS[name]
+    # Steps and backends share Dynamo's cache. At its usual limit, the later ones would run eagerly.
+    torch._dynamo.config.recompile_limit = 256
     model, x = prepare(step)
     run = runner(step, model, x)
     works: dict[str, tuple[Scope, Work]] = {}
@@ -160,12 +162,6 @@ def measure(name: str, works: dict[str, tuple[Scope, Work]], stock: Work) -> dic
     }
 
 
-def batches(modes: list[str]) -> list[list[str]]:
-    """Eager modes take turns in one process. A compilation takes minutes, so each gets its own."""
-    eager = [mode for mode in modes if mode not in BACKENDS]
-    return [eager] * bool(eager) + [[mode] for mode in modes if mode in BACKENDS]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--step", nargs="+", default=["*"], help=f"globs over {', '.join(STEPS)}")
@@ -177,10 +173,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=4, help="processes that warm up side by side")
     args = parser.parse_args()
     items = [
-        (name, modes)
+        (name, args.mode)
         for name in STEPS
         if any(fnmatch.fnmatch(name, pattern) for pattern in args.step)
-        for modes in batches(args.mode)
     ]
     if not items:
         raise SystemExit("no step matches these filters")

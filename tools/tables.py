@@ -67,28 +67,18 @@ def _eager(rows: list[Row], names: list[str]) -> str:
     return table(["wall time over stock's: mean where host-bound / worst of all", *names], lines)
 
 
-def by_step(rows: list[Row], field: str) -> dict[str, dict[str, float]]:
-    """A figure for each step and mode. A step has a row for each process that timed it."""
-    steps: dict[str, dict[str, float]] = {}
-    for row in rows:
-        steps.setdefault(row["step"], {}).update(row.get(field, {}))
-    return steps
-
-
 def models(rows: list[Row]) -> str:
-    ms, peaks, firsts = (by_step(rows, field) for field in ("ms", "peak_mib", "first_step_s"))
-    floors = {row["step"]: row.get("floor_ms") for row in rows}
-    modes = list(dict.fromkeys(mode for step in ms.values() for mode in step))
+    modes = list(dict.fromkeys(mode for row in rows for mode in row["ms"]))
 
-    def cell(step: str, mode: str) -> str:
-        if mode not in ms[step]:
+    def cell(row: Row, mode: str) -> str:
+        if (ms := row["ms"].get(mode)) is None:
             return ""
-        gain = f" ({ms[step][modes[0]] / ms[step][mode]:.2f}×)" if mode != modes[0] else ""
-        start = f", first in {firsts[step][mode]:.1f} s" if mode in firsts[step] else ""
-        over = f", {ms[step][mode] / floor:.2f}× the floor" if (floor := floors[step]) else ""
-        return f"{ms[step][mode]:.1f} ms{gain}{over}, {peaks[step][mode] / 1024:.2f} GiB{start}"
+        gain = f" ({row['ms'][modes[0]] / ms:.2f}×)" if mode != modes[0] else ""
+        over = f", {ms / floor:.2f}× the floor" if (floor := row["floor_ms"]) else ""
+        peak, first = row["peak_mib"][mode] / 1024, row["first_step_s"][mode]
+        return f"{ms:.1f} ms{gain}{over}, {peak:.2f} GiB, first in {first:.1f} s"
 
-    lines = [[step, *(cell(step, mode) for mode in modes)] for step in ms]
+    lines = [[row["step"], *(cell(row, mode) for mode in modes)] for row in rows]
     return table(["step", *modes], lines)
 
 
